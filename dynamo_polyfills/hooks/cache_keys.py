@@ -1,0 +1,72 @@
+"""Keeps torch's on-disk caches from serving code that other patches would have compiled differently.
+
+The Inductor and AOTAutograd keys hash the graph, so a patch that only changes tracing needs nothing here.
+A key grows only where the graph calls our code, or where a patch adds something that the graph depends on.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import catalog, registry
+from ..patch import Undo
+from .attributes import put, wrap
+
+NAMESPACE = "dynamo_polyfills"
+"""The namespace of our operators, and the first part of our modules' names."""
+
+Ingredient = Callable[[list[Any]], "str | None"]
+"""Maps the call targets of a graph to more text for its key, or to None if the graph is not concerned."""
+
+
+def fingerprint() -> str:
+    """Identifies this version and selection of the patches."""
+    return hashlib.sha256(repr((_source_digest(), registry.selected())).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = [path for root in (Path(__file__).parents[1], catalog.folder()) for path in root.rglob("*.py")]
+    return hashlib.sha256(b"".join(sorted({path.read_bytes() for path in files}))).hexdigest()
+
+
+def _our_code(targets: list[Any]) -> str | None:
+    homes = (getattr(t, "namespace", None) or getattr(t, "__module__", None) or "" for t in targets)
+    return fingerprint() if any(str(home).startswith(NAMESPACE) for home in homes) else None
+
+
+_ingredients: dict[Ingredient, bool] = {_our_code: True}
+
+
+def add(ingredient: Ingredient) -> Undo:
+    """Make the keys of the graphs that `ingredient` answers for depend on its answer."""
+    return put(_ingredients, ingredient, True)
+
+
+def _targets(graph: Any) -> list[Any]:
+    """What a graph and its subgraphs call, and the operators that they pass to higher-order ones."""
+    graphs = [module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+    calls = [node for each in graphs for node in each.nodes if node.op == "call_function"]
+    operators = [arg for node in calls for arg in node.args if isinstance(arg, torch._ops.OperatorBase)]
+    return [node.target for node in calls] + operators
+
+
+def _graph_keys() -> Iterator[Undo]:
+    def extend(wrapped: Any, details: Any, args: Any, kwargs: Any) -> None:
+        wrapped(*args, **kwargs)
+        graph = args[0] if args else kwargs.get("gm")
+        if isinstance(graph, torch.fx.GraphModule):
+            targets = _targets(graph)
+            if extra := sorted(filter(None, (ingredient(targets) for ingredient in _ingredients))):
+                details.dynamo_polyfills = "\n".join(extra)
+
+    yield wrap("torch._inductor.codecache", "FxGraphHashDetails.__init__", extend)
+
+
+SERVICES = {"torch._inductor.codecache": _graph_keys}

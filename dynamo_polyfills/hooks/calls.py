@@ -1,0 +1,114 @@
+"""Take over the calls of any callable while Dynamo traces. Eager code keeps the original.
+
+Dynamo's rule tables are not edited, so this also works for classes, pybind11 functions and callables that
+already have a rule, outlives `init_process_group`, and leaves room for other libraries' polyfills.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import activity
+from ..patch import Undo
+from . import variables
+from .attributes import shared, wrap
+from .variables import Tracer, Variable
+
+
+@dataclass
+class Call:
+    """A call that Dynamo is about to trace. For a method, `args` starts with the instance."""
+
+    tx: Tracer
+    function: Any
+    args: list[Variable]
+    kwargs: dict[str, Variable]
+    stock: Callable[[], Variable]
+    """Traces the call as stock torch would."""
+
+    def constants(self) -> tuple[list[Any], dict[str, Any]] | None:
+        """The arguments as Python values, or None unless all are known at trace time."""
+        if not all(arg.is_python_constant() for arg in (*self.args, *self.kwargs.values())):
+            return None
+        return (
+            [arg.as_python_constant() for arg in self.args],
+            {name: arg.as_python_constant() for name, arg in self.kwargs.items()},
+        )
+
+
+Handler = Callable[[Call], "Variable | None"]
+"""Returns the call's result, or None to leave the call to the next handler and then to stock torch."""
+
+_handlers: dict[int, list[tuple[Any, Handler, str]]] = {}
+
+
+def intercept(function: Any, handler: Handler) -> Undo:
+    """Hand every traced call of `function` to `handler`."""
+    release = _dispatch()
+    entry = (function, handler, activity.owner())
+    _handlers.setdefault(id(function), []).append(entry)
+
+    def undo() -> None:
+        _handlers[id(function)] = [other for other in _handlers[id(function)] if other is not entry]
+        if not _handlers[id(function)]:
+            del _handlers[id(function)]
+        release()
+
+    return undo
+
+
+def redirect(function: Any, twin: Callable[..., Any]) -> Undo:
+    """Trace the Python function `twin` wherever `function` is called."""
+    return intercept(function, lambda call: variables.inline(call.tx, twin, call.args, call.kwargs))
+
+
+def _subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_subclasses, type.__subclasses__(kind)))
+
+
+@shared
+def _dispatch() -> Iterator[Undo]:
+    """Wrap `call_function` on each kind of variable that stands for a known callable."""
+    kinds = torch._dynamo.variables
+    skipped = {kinds.VariableTracker, kinds.functions.BaseUserFunctionVariable, kinds.LazyVariableTracker}
+    skipped |= _subclasses(kinds.UnspecializedNNModuleVariable) | {kinds.NNModuleVariable}
+    wrapped = {kind for kind in _subclasses(kinds.VariableTracker) - skipped if "call_function" in vars(kind)}
+
+    def wrapper_for(kind: type) -> Callable[..., Any]:
+        def wrapper(stock: Any, variable: Variable, args: Any, kwargs: Any) -> Variable:
+            fields = vars(vars(variable).get("im_func", variable))
+            callee = fields.get("fn", fields.get("value"))
+            function = callee.__func__ if type(callee) is types.MethodType else callee
+            # A subclass's wrapper has already seen a call that arrives through super().
+            if id(function) in _handlers and kind is next(k for k in type(variable).__mro__ if k in wrapped):
+                call = _describe(variable, callee, lambda: stock(*args, **kwargs), *args, **kwargs)
+                for _, handler, patch_id in _handlers[id(function)]:
+                    if (result := handler(call)) is not None:
+                        activity.fired(patch_id)
+                        return result
+            return stock(*args, **kwargs)
+
+        return wrapper
+
+    for kind in wrapped:
+        yield wrap(kind, "call_function", wrapper_for(kind))
+
+
+def _describe(variable: Variable, callee: Any, stock: Any, tx: Tracer, args: Any, kwargs: Any) -> Call:
+    if type(callee) is types.MethodType:
+        source = variable.source and torch._dynamo.source.AttrSource(variable.source, "__self__")
+        callee, bound = callee.__func__, [variables.build(tx, callee.__self__, source)]
+    else:
+        bound = variable.self_args() if hasattr(variable, "self_args") else []
+    return Call(
+        tx,
+        callee,
+        [arg.realize() for arg in (*bound, *args)],
+        {name: arg.realize() for name, arg in kwargs.items()},
+        stock,
+    )

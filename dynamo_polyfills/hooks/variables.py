@@ -1,0 +1,92 @@
+"""Dynamo's symbolic values and graph, behind names that are the same on every release."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from .. import releases
+
+Tracer = Any
+"""An `InstructionTranslator`, which Dynamo calls `tx`."""
+Variable = Any
+"""A `VariableTracker`."""
+
+
+def build(tx: Tracer, value: Any, source: Any = None) -> Variable:
+    """A variable for a real value. With a source it is guarded; without one it is taken as fixed."""
+    from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
+
+    return SourcelessBuilder.create(tx, value) if source is None else VariableBuilder(tx, source)(value)
+
+
+def constant(value: Any) -> Variable:
+    return torch._dynamo.variables.ConstantVariable.create(value)
+
+
+def module_source(tx: Tracer, module: str, *path: str) -> Any:
+    """The source of an attribute of an importable module."""
+    source = tx.import_source(module)
+    for name in path:
+        source = torch._dynamo.source.AttrSource(source, name)
+    return source
+
+
+def pin(tx: Tracer, value: Any) -> Any:
+    """A source for any real object. The compiled code keeps the object alive."""
+    return torch._dynamo.source.GlobalSource(tx.output.install_global_by_id("__polyfills_pinned", value))
+
+
+def attribute(tx: Tracer, variable: Variable, name: str) -> Variable:
+    """Trace `getattr(variable, name)`."""
+    return build(tx, getattr).call_function(tx, [variable, constant(name)], {})
+
+
+def inline(
+    tx: Tracer, function: Any, args: Sequence[Variable], kwargs: Mapping[str, Variable] | None = None
+) -> Variable:
+    """Trace a call of a Python function of ours, or of one that Dynamo would otherwise treat specially."""
+    variable = torch._dynamo.variables.UserFunctionVariable(function, source=pin(tx, function))
+    return tx.inline_user_function_return(variable, list(args), dict(kwargs or {}))
+
+
+def emit(
+    tx: Tracer, target: Any, args: Sequence[Variable], kwargs: Mapping[str, Variable] | None = None
+) -> Variable:
+    """Put a call of an operator or function into the graph."""
+    from torch._dynamo.utils import proxy_args_kwargs
+    from torch._dynamo.variables.builder import wrap_fx_proxy
+
+    return wrap_fx_proxy(
+        tx, tx.output.create_proxy("call_function", target, *proxy_args_kwargs(args, kwargs or {}))
+    )
+
+
+def example(variable: Variable) -> Any:
+    """The fake tensor or symbolic number behind a variable."""
+    return variable.as_proxy().node.meta["example_value"]
+
+
+def is_export(tx: Tracer) -> bool:
+    return bool(tx.output.export or getattr(torch.compiler, "_is_exporting_flag", False))
+
+
+def decline(reason: str) -> NoReturn:
+    """Break the graph here, which is an error under `fullgraph=True`. Say why, and what to change."""
+    raise torch._dynamo.exc.Unsupported(f"dynamo-polyfills declined: {reason}")
+
+
+def throw(tx: Tracer, kind: type[BaseException], *args: Any) -> NoReturn:
+    """Raise an exception in the traced program, where its handlers can catch it."""
+    exception = build(tx, kind).call_function(tx, [build(tx, arg) for arg in args], {})
+    if releases.current() < (2, 6):
+        tx.exn_vt_stack.append(exception)
+        raise torch._dynamo.exc.observed_exception_map.get(kind, torch._dynamo.exc.ObservedException)
+    inline(tx, _raise, [exception])
+    raise AssertionError("unreachable")
+
+
+def _raise(exception: BaseException) -> NoReturn:
+    raise exception

@@ -1,0 +1,47 @@
+import os
+import warnings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+import hypothesis
+import pytest
+import torch
+import torch._dynamo
+
+import dynamo_polyfills
+from dynamo_polyfills import releases
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=12,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    for marker in item.iter_markers("torch"):
+        if releases.current() not in releases.span(marker.args[0]):
+            pytest.skip(f"needs torch {marker.args[0]}")
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        yield
+
+
+@pytest.fixture
+def revert():
+    """`dynamo_polyfills.revert`, until the end of the test."""
+    yield dynamo_polyfills.revert
+    dynamo_polyfills.apply()
