@@ -1,0 +1,219 @@
+"""When stock torch fails to compile a frame whole, ask the registered remedies and compile it again.
+
+Stock always runs first, so a program that it compiles never meets a remedy. Fixes accumulate: each attempt
+runs under all that were offered so far, whichever patches offered them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import traceback
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import activity
+from ..patch import Undo
+from .attributes import put, shared, wrap
+
+
+class Frame(NamedTuple):
+    """A function that Dynamo was tracing."""
+
+    code: CodeType
+    line: int
+    opname: str
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A change to the remaining attempts at one frame."""
+
+    key: Hashable
+    """Each key is taken once, which is what ends the retries."""
+    summary: str
+    """Completes "Retried after ...", for the error message."""
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """Entered afresh around each attempt."""
+    code: tuple[CodeType, CodeType] | None = None
+    """A code object, and another with the same arguments and cells to trace in its place."""
+    withdraws: tuple[Hashable, ...] = ()
+    """The keys of earlier fixes that this one replaces."""
+
+
+@dataclass
+class Failure:
+    """A failed attempt, as the remedies see it."""
+
+    error: Exception
+    frames: list[Frame]
+    """Innermost first. Empty if the failure came after tracing."""
+    export: bool
+    tried: frozenset[Hashable]
+    """The keys of the fixes taken so far."""
+    notes: list[str] = field(default_factory=list)
+    """A remedy that cannot help says why here. The user sees it if no other remedy helps."""
+
+    def mentions(self, *phrases: str) -> bool:
+        """Whether the name or text of the error, or of one that led to it, holds one of the phrases."""
+        texts = [f"{type(error).__name__}: {error}" for error in chain(self.error)]
+        return any(phrase in text for phrase in phrases for text in texts)
+
+
+Remedy = Callable[[Failure], "Fix | None"]
+
+_remedies: dict[Remedy, tuple[int, str]] = {}
+_fixes: contextvars.ContextVar[tuple[Fix, ...]] = contextvars.ContextVar("fixes", default=())
+
+
+def register(remedy: Remedy, rank: int = 0) -> Undo:
+    """Ask `remedy` after each failed attempt. Lower ranks are asked first, and the first new fix is taken."""
+    release, forget = _driver(), put(_remedies, remedy, (rank, activity.owner()))
+
+    def undo() -> None:
+        forget()
+        release()
+
+    return undo
+
+
+def switch_on(*names: str) -> Fix:
+    """The fix that turns on settings of `torch._dynamo.config` for this compile alone."""
+    return Fix(
+        key=names,
+        summary=f"turning on {' and '.join(names)}",
+        context=lambda: torch._dynamo.config.patch(dict.fromkeys(names, True)),
+    )
+
+
+def in_force() -> tuple[Fix, ...]:
+    """The fixes of the attempt that this thread is making. Stock's own attempt has none."""
+    return _fixes.get()
+
+
+def replacement(code: CodeType) -> CodeType:
+    """What this attempt traces in place of `code`. The driver itself swaps only the outermost frame."""
+    return next((fix.code[1] for fix in _fixes.get() if fix.code and fix.code[0] is code), code)
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and then the ones that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def annotate(error: BaseException, note: str) -> None:
+    """Extend the message itself: Python 3.10 has no `add_note`, and `str(error)` would not show one."""
+    if error.args and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0].rstrip()}\n\n{note}\n", *error.args[1:])
+    if isinstance(getattr(error, "msg", None), str):
+        vars(error)["msg"] = f"{vars(error).get('msg', '').rstrip()}\n\n{note}\n"
+
+
+@shared
+def _driver() -> Iterator[Undo]:
+    from torch._dynamo import convert_frame
+
+    # From 2.9, export reaches compile_frame without passing through _compile.
+    name = "compile_frame" if hasattr(convert_frame, "compile_frame") else "_compile"
+    signature = inspect.signature(getattr(convert_frame, name))
+
+    def compile_frame(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        call = signature.bind_partial(*args, **kwargs)
+        code, export = call.arguments["code"], bool(call.arguments.get("export"))
+
+        def attempt(fixes: tuple[Fix, ...]) -> Any:
+            with contextlib.ExitStack() as stack:
+                stack.callback(_fixes.reset, _fixes.set(fixes))
+                for fix in fixes:
+                    stack.enter_context(fix.context())
+                call.arguments["code"] = replacement(code)
+                return stock(*call.args, **call.kwargs)
+
+        if not (call.arguments["one_graph"] or export):
+            return attempt(())
+        return _persist(attempt, export or getattr(torch.compiler, "_is_exporting_flag", False))
+
+    yield wrap(convert_frame, name, compile_frame)
+
+
+def _persist(attempt: Callable[[tuple[Fix, ...]], Any], export: bool) -> Any:
+    counters = torch._dynamo.utils.counters
+    counts = {kind: counters[kind].copy() for kind in ("graph_break", "unimplemented") if kind in counters}
+    fixes: dict[Hashable, Fix] = {}
+    owners: list[tuple[str, tuple[str, int]]] = []
+    failures: list[Failure] = []
+    tried: frozenset[Hashable] = frozenset()
+    while True:
+        try:
+            result = attempt(tuple(fixes.values()))
+        except (torch._dynamo.exc.SkipFrame, torch._dynamo.exc.RestartAnalysis):
+            raise
+        except Exception as error:
+            failures.append(Failure(error, _frames(error), export, tried))
+        else:
+            for owner, where in owners:
+                activity.fired(owner, where)
+            return result
+        if (offer := _ask(failures[-1])) is None:
+            raise _explained(failures, list(fixes.values()))
+        fix, owner = offer
+        tried |= {fix.key}
+        fixes = {key: kept for key, kept in fixes.items() if key not in fix.withdraws} | {fix.key: fix}
+        owners.append((owner, _where(failures[-1])))
+        for kind in ("graph_break", "unimplemented"):
+            counters.pop(kind, None)
+        counters.update({kind: count.copy() for kind, count in counts.items()})
+
+
+def _ask(failure: Failure) -> tuple[Fix, str] | None:
+    for remedy, (_, owner) in sorted(_remedies.items(), key=lambda entry: entry[1]):
+        if (fix := remedy(failure)) is not None and fix.key not in failure.tried:
+            return fix, owner
+    return None
+
+
+def _frames(error: Exception) -> list[Frame]:
+    """Read from the traceback, so that a trace that succeeds pays nothing."""
+    translator = torch._dynamo.symbolic_convert.InstructionTranslatorBase
+    deepest: list[Frame] = []
+    for link in chain(error):
+        steps = [
+            frame for frame, _ in traceback.walk_tb(link.__traceback__) if frame.f_code.co_name == "step"
+        ]
+        tracers = [tx for frame in steps if isinstance(tx := frame.f_locals.get("self"), translator)]
+        found, tx = [], tracers[-1] if tracers else None
+        while tx is not None:
+            found.append(Frame(tx.f_code, tx.lineno, tx.current_instruction.opname))
+            tx = getattr(tx, "parent", None)
+        deepest = max(deepest, found, key=len)
+    return deepest
+
+
+def _where(failure: Failure) -> tuple[str, int]:
+    return activity.user_line(
+        traceback.FrameSummary(frame.code.co_filename, frame.line, frame.code.co_name, lookup_line=False)
+        for frame in reversed(failure.frames)
+    )
+
+
+def _explained(failures: list[Failure], fixes: list[Fix]) -> Exception:
+    """Stock's error, followed by what was tried and why that was not enough."""
+    first, last = failures[0], failures[-1]
+    lines = list(dict.fromkeys(last.notes))
+    if last is not first:
+        place = "at {}:{}".format(*_where(last)) if last.frames else "after tracing"
+        cause = str(last.error).partition("\nfrom user code:")[0].strip()
+        tried = "; ".join(fix.summary for fix in fixes)
+        lines.insert(0, f"Retried after {tried}. That stopped {place}:\n{type(last.error).__name__}: {cause}")
+    if lines:
+        annotate(first.error, "dynamo-polyfills: " + "\n".join(lines))
+    return first.error
