@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,10 @@ class Call:
     stock: Callable[[], Variable]
     """Traces the call as stock torch would."""
 
+    def realized(self) -> Call:
+        kwargs = {name: arg.realize() for name, arg in self.kwargs.items()}
+        return replace(self, args=[arg.realize() for arg in self.args], kwargs=kwargs)
+
     def constants(self) -> tuple[list[Any], dict[str, Any]] | None:
         """The arguments as Python values, or None unless all are known at trace time."""
         if not all(arg.is_python_constant() for arg in (*self.args, *self.kwargs.values())):
@@ -47,10 +51,13 @@ Handler = Callable[[Call], "Variable | None"]
 _handlers: dict[int, list[tuple[Any, Handler, str]]] = {}
 
 
-def intercept(function: Any, handler: Handler) -> Undo:
-    """Hand every traced call of `function` to `handler`."""
+def intercept(function: Any, handler: Handler, lazy: bool = False) -> Undo:
+    """Hand every traced call of `function` to `handler`.
+
+    Realising an argument guards it. With `lazy`, that is left to the handler.
+    """
     release = _dispatch()
-    entry = (function, handler, activity.owner())
+    entry = (function, handler if lazy else lambda call: handler(call.realized()), activity.owner())
     _handlers.setdefault(id(function), []).append(entry)
 
     def undo() -> None:
@@ -105,10 +112,4 @@ def _describe(variable: Variable, callee: Any, stock: Any, tx: Tracer, args: Any
         callee, bound = callee.__func__, [variables.build(tx, callee.__self__, source)]
     else:
         bound = variable.self_args() if hasattr(variable, "self_args") else []
-    return Call(
-        tx,
-        callee,
-        [arg.realize() for arg in (*bound, *args)],
-        {name: arg.realize() for name, arg in kwargs.items()},
-        stock,
-    )
+    return Call(tx, callee, [*bound, *args], dict(kwargs), stock)
