@@ -1,0 +1,100 @@
+"""`copy.deepcopy` and `copy.copy` stop a trace when they reach a tensor."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+
+import torch
+
+from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+from dynamo_polyfills.patch import Patch, Undo
+from dynamo_polyfills.probing import assert_compiles
+
+from . import _copier, _objects
+from ._tracing import is_a, kind_of, run
+
+
+def _copy(call: calls.Call) -> Variable | None:
+    given = dict(zip(("x", "memo"), call.args, strict=False), **call.kwargs)
+    if "x" not in given or not is_a(given["x"], "TensorVariable"):
+        return None
+    tx, tensor, memo = call.tx, given["x"], given.get("memo")
+    has_memo = memo is not None and kind_of(memo) is not type(None)
+    if has_memo and (substitute := _copier.given_copy(tx, tensor, memo)) is not None:
+        return substitute
+    _require_plain(tx, tensor)
+    if call.function is copy.copy:
+        return run(tx, _alias, [tensor])
+    made = _copier.made_under(memo) if has_memo else {}
+    # An in-place operator gives a new variable for the same tensor.
+    key = id(variables.example(tensor))
+    if key not in made:
+        _require_own_memory(tx, tensor, made.setdefault("tensors", []))
+        made[key] = run(tx, _clone if _is_whole(variables.example(tensor)) else _clone_view, [tensor])
+    return made[key]
+
+
+def _require_plain(tx: Tracer, tensor: Variable) -> None:
+    fake = variables.example(tensor)
+    if fake.requires_grad:
+        variables.decline(
+            "a copy of a tensor that requires grad is a new leaf, which a graph cannot make. "
+            "Copy `tensor.detach()`, or use `tensor.clone()`."
+        )
+    unusual = fake.layout is not torch.strided or fake.is_nested or fake.is_conj() or fake.is_neg()
+    extras = bool(_objects.writes(tx, tensor))
+    if (argument := tensor.as_proxy().node.meta.get("grapharg")) is not None:
+        real = argument.example
+        extras |= real.grad is not None or any(not name.startswith("_dynamo") for name in vars(real))
+    if kind_of(tensor) is not torch.Tensor or unusual or extras:
+        variables.decline("only plain, dense tensors without attributes are copied. Use `tensor.clone()`.")
+
+
+def _require_own_memory(tx: Tracer, tensor: Variable, earlier: list[Variable]) -> None:
+    """One `deepcopy` keeps shared memory shared, and clones would not."""
+    fake = variables.example(tensor)
+    shared = any(torch._C._is_alias_of(fake, variables.example(other)) for other in earlier)
+    if shared or torch._debug_has_internal_overlap(fake) == 1:
+        variables.decline("the copied tensors share memory. Use `tensor.clone()` for each of them.")
+    earlier.append(tensor)
+
+
+def _is_whole(fake: torch.Tensor) -> bool:
+    return bool(fake.storage_offset() == 0 and fake.permute(fake.dim_order()).is_contiguous())
+
+
+def _alias(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach()
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone()
+
+
+def _clone_view(tensor: torch.Tensor) -> torch.Tensor:
+    """A deep copy keeps the strides and the offset of a view."""
+    extent = tensor.storage_offset() + 1
+    for size, stride in zip(tensor.shape, tensor.stride()):  # noqa: B905
+        extent += (size - 1) * stride
+    memory = tensor.new_zeros(extent)
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(tensor)
+
+
+def apply() -> Iterator[Undo]:
+    yield calls.intercept(copy.deepcopy, _copy)
+    yield calls.intercept(copy.copy, _copy)
+
+
+def probe() -> None:
+    assert_compiles(lambda x: (copy.deepcopy(x).add_(1), copy.copy(x) * 2), (torch.ones(2),))
+
+
+PATCH = Patch(
+    id="python.tensor_copies",
+    summary="`copy.deepcopy` and `copy.copy` of tensors, also inside containers",
+    torch="2.5-2.16",
+    apply=apply,
+    probe=probe,
+)
