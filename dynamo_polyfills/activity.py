@@ -32,7 +32,7 @@ def owner() -> str:
 
 def fired(patch_id: str, where: tuple[str, int] | None = None) -> None:
     """Note that a patch changed a trace: at `where`, or else at the line that Dynamo is tracing."""
-    if log.isEnabledFor(logging.DEBUG):
+    if patch_id and log.isEnabledFor(logging.DEBUG):
         import torch
 
         file, line = where or user_line(

@@ -3,6 +3,7 @@
 # Every module that some patch waits for. They are listed here so that `import torch` loads no patch file.
 TARGETS = (
     "torch._dynamo",
+    "torch._functorch._aot_autograd.autograd_cache",
     "torch._inductor.codecache",
     "torch._inductor.compile_fx",
     "torch.export._trace",

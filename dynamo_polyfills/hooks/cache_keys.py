@@ -49,7 +49,15 @@ def add(ingredient: Ingredient) -> Undo:
     return put(_ingredients, ingredient, True)
 
 
-def _targets(graph: Any) -> list[Any]:
+_vouched: dict[Any, bool] = {}
+
+
+def vouch_for(function: Callable[..., Any]) -> Undo:
+    """Let the AOTAutograd cache keep graphs that call a function of ours whose arguments say all it does."""
+    return put(_vouched, function, True)
+
+
+def targets(graph: Any) -> list[Any]:
     """What a graph and its subgraphs call, and the operators that they pass to higher-order ones."""
     graphs = [module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
     calls = [node for each in graphs for node in each.nodes if node.op == "call_function"]
@@ -62,11 +70,22 @@ def _graph_keys() -> Iterator[Undo]:
         wrapped(*args, **kwargs)
         graph = args[0] if args else kwargs.get("gm")
         if isinstance(graph, torch.fx.GraphModule):
-            targets = _targets(graph)
-            if extra := sorted(filter(None, (ingredient(targets) for ingredient in _ingredients))):
+            called = targets(graph)
+            if extra := sorted(filter(None, (ingredient(called) for ingredient in _ingredients))):
                 details.dynamo_polyfills = "\n".join(extra)
 
     yield wrap("torch._inductor.codecache", "FxGraphHashDetails.__init__", extend)
 
 
-SERVICES = {"torch._inductor.codecache": _graph_keys}
+def _vouched_calls() -> Iterator[Undo]:
+    def check(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+        if not any(args[0].target is function for function in _vouched):
+            wrapped(*args, **kwargs)
+
+    yield wrap("torch._functorch._aot_autograd.autograd_cache", "check_node_safe", check)
+
+
+SERVICES = {
+    "torch._inductor.codecache": _graph_keys,
+    "torch._functorch._aot_autograd.autograd_cache": _vouched_calls,
+}

@@ -30,6 +30,8 @@ class Call:
     kwargs: dict[str, Variable]
     stock: Callable[[], Variable]
     """Traces the call as stock torch would."""
+    source: Any = None
+    """Where the callable came from, if it came from outside the region."""
 
     def realized(self) -> Call:
         kwargs = {name: arg.realize() for name, arg in self.kwargs.items()}
@@ -52,7 +54,7 @@ _handlers: dict[int, list[tuple[Any, Handler, str]]] = {}
 
 
 def intercept(function: Any, handler: Handler, lazy: bool = False) -> Undo:
-    """Hand every traced call of `function` to `handler`.
+    """Hand every traced call of `function` to `handler`. A code object stands for all its closures.
 
     Realising an argument guards it. With `lazy`, that is left to the handler.
     """
@@ -89,12 +91,15 @@ def _dispatch() -> Iterator[Undo]:
     def wrapper_for(kind: type) -> Callable[..., Any]:
         def wrapper(stock: Any, variable: Variable, args: Any, kwargs: Any) -> Variable:
             fields = vars(vars(variable).get("im_func", variable))
-            callee = fields.get("fn", fields.get("value"))
+            callee = fields.get("fn", fields.get("value", fields.get("wrapper_obj")))
             function = callee.__func__ if type(callee) is types.MethodType else callee
+            handlers = _handlers.get(id(function))
+            if handlers is None and type(function) is types.FunctionType:
+                handlers = _handlers.get(id(function.__code__))
             # A subclass's wrapper has already seen a call that arrives through super().
-            if id(function) in _handlers and kind is next(k for k in type(variable).__mro__ if k in wrapped):
+            if handlers and kind is next(k for k in type(variable).__mro__ if k in wrapped):
                 call = _describe(variable, callee, lambda: stock(*args, **kwargs), *args, **kwargs)
-                for _, handler, patch_id in _handlers[id(function)]:
+                for _, handler, patch_id in handlers:
                     if (result := handler(call)) is not None:
                         activity.fired(patch_id)
                         return result
@@ -112,4 +117,4 @@ def _describe(variable: Variable, callee: Any, stock: Any, tx: Tracer, args: Any
         callee, bound = callee.__func__, [variables.build(tx, callee.__self__, source)]
     else:
         bound = variable.self_args() if hasattr(variable, "self_args") else []
-    return Call(tx, callee, [*bound, *args], dict(kwargs), stock)
+    return Call(tx, callee, [*bound, *args], dict(kwargs), stock, variable.source)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from . import variables
+from .calls import Call
 from .variables import Tracer, Variable
 
 
@@ -51,11 +52,42 @@ def fold(tx: Tracer, question: Callable[..., Any], *args: Any) -> Variable:
             answer = question(*args)
     except Exception as error:
         variables.throw(tx, type(error), *error.args)
-    return variables.build(tx, answer, None if _is_literal(answer) else variables.pin(tx, answer))
+    if torch._dynamo.variables.ConstantVariable.is_literal(answer) and type(answer) is not list:
+        return variables.constant(answer)
+    if type(answer) is list:  # A copy that the traced program owns.
+        return variables.build(tx, list).call_function(tx, [fold(tx, tuple, answer)], {})
+    return variables.build(tx, answer, variables.pin(tx, answer))
 
 
-def _is_literal(value: Any) -> bool:
-    return all(map(_is_literal, value)) if type(value) in (tuple, list) else type(value) in (*_PLAIN, float)
+def asked(call: Call) -> Variable | None:
+    """A handler for `calls.intercept` that answers a call with constant arguments, under a guard."""
+    if (question := as_question(call)) is None:
+        return None
+    return ask(call.tx, *question)
+
+
+def folded(call: Call) -> Variable | None:
+    """As `asked`, with no guard."""
+    if (question := as_question(call)) is None:
+        return None
+    return fold(call.tx, *question)
+
+
+def as_question(call: Call) -> tuple[Any, ...] | None:
+    """The call as a function and its positional arguments, if all are constant and hashable."""
+    if (known := call.constants()) is None:
+        return None
+    args, kwargs = known
+    question = (_with_keywords, call.function, tuple(args), *kwargs.items()) if kwargs else (call.function, *args)
+    try:
+        hash(question)
+    except TypeError:
+        return None
+    return question
+
+
+def _with_keywords(function: Callable[..., Any], args: tuple[Any, ...], *kwargs: tuple[str, Any]) -> Any:
+    return function(*args, **dict(kwargs))
 
 
 def _comparable(question: Callable[..., Any], args: tuple[Any, ...]) -> Any:

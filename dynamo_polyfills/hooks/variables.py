@@ -69,6 +69,17 @@ def example(variable: Variable) -> Any:
     return variable.as_proxy().node.meta["example_value"]
 
 
+def known(variable: Variable) -> Any:
+    """The Python value of a constant, or of a dynamic size or number, which this pins with a guard."""
+    value = torch._dynamo.utils.guard_if_dyn(variable.realize())
+    return value.as_python_constant() if isinstance(value, torch._dynamo.variables.VariableTracker) else value
+
+
+def getattr_method() -> str:
+    """The name of the method through which a variable answers an attribute read."""
+    return "var_getattr" if releases.current() < (2, 14) else "tp_getattro_impl"
+
+
 def is_export(tx: Tracer) -> bool:
     return bool(tx.output.export or getattr(torch.compiler, "_is_exporting_flag", False))
 

@@ -1,0 +1,63 @@
+"""A compiled function keeps the attention kernel of its first call when called under another `sdpa_kernel`.
+
+The kernel is chosen while compiling, so the flags belong in the guards and in the on-disk cache keys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from dynamo_polyfills import activity
+from dynamo_polyfills.hooks import cache_keys, queries
+from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.patch import Patch, Undo
+from dynamo_polyfills.probing import assert_same
+
+from ._flags import attention_flags
+
+_CHOOSERS = {"scaled_dot_product_attention", "multi_head_attention_forward"}
+
+
+def _chooses_a_kernel(target: Any) -> bool:
+    return getattr(target, "__name__", "").removesuffix(".default") in _CHOOSERS
+
+
+def _key(targets: list[Any]) -> str | None:
+    return f"attention flags {attention_flags().hex()}" if any(map(_chooses_a_kernel, targets)) else None
+
+
+def _guard(wrapped: Any, output: Any, args: Any, kwargs: Any) -> Any:
+    if not output.export and _key(cache_keys.targets(args[0])):
+        queries.guard(output.root_tx, attention_flags)
+        activity.fired(PATCH.id)
+    return wrapped(*args, **kwargs)
+
+
+def apply() -> Iterator[Undo]:
+    yield wrap(torch._dynamo.output_graph.OutputGraph, "call_user_compiler", _guard)
+    yield cache_keys.add(_key)
+
+
+def probe() -> None:
+    def attend(q: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(q, q, q)
+
+    compiled, q = torch.compile(attend, fullgraph=True, backend="aot_eager"), torch.randn(1, 2, 4, 8)
+    q = q.transpose(1, 2)  # The flash kernel keeps this layout in its result, and the math kernel does not.
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH):
+        with sdpa_kernel(backend):
+            assert_same(compiled(q).stride(), attend(q).stride())
+
+
+PATCH = Patch(
+    id="sdpa.stale_kernel",
+    summary="Recompile attention when the flags that choose its kernel change",
+    torch="2.5-2.16",
+    apply=apply,
+    probe=probe,
+    mends="compiled",
+)
