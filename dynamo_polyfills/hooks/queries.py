@@ -78,7 +78,9 @@ def as_question(call: Call) -> tuple[Any, ...] | None:
     if (known := call.constants()) is None:
         return None
     args, kwargs = known
-    question = (_with_keywords, call.function, tuple(args), *kwargs.items()) if kwargs else (call.function, *args)
+    question = (
+        (_with_keywords, call.function, tuple(args), *kwargs.items()) if kwargs else (call.function, *args)
+    )
     try:
         hash(question)
     except TypeError:

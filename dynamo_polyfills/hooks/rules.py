@@ -75,7 +75,10 @@ def _upkeep() -> Iterator[Undo]:
 
 def constant_type(kind: type) -> Undo:
     """Treat the instances of an immutable type as Dynamo treats strings: folded, and guarded by equality."""
-    kinds, builder = torch._dynamo.utils.common_constant_types, torch._dynamo.variables.builder.VariableBuilder
+    kinds, builder = (
+        torch._dynamo.utils.common_constant_types,
+        torch._dynamo.variables.builder.VariableBuilder,
+    )
     if kind in kinds:
         return lambda: None
 

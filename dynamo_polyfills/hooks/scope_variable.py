@@ -31,7 +31,11 @@ class Scope(ContextWrappingVariable):
         output.polyfills_scopes = getattr(output, "polyfills_scopes", 0) + 1
         node = output.create_node("call_function", scopes.enter_scope, (output.polyfills_scopes, spec), {})
         self.entries.append((node, undo))
-        return variables.build(tx, dict).call_function(tx, [], {}) if result == {} else variables.constant(result)
+        return (
+            variables.build(tx, dict).call_function(tx, [], {})
+            if result == {}
+            else variables.constant(result)
+        )
 
     def exit(self, tx: Tracer, *exception: Variable) -> Variable:
         first, undo = self.entries.pop()

@@ -115,7 +115,10 @@ def _call_decorated(call: calls.Call) -> Variable | None:
 
     def cell(name: str, *path: str) -> tuple[Any, Any]:
         index = call.function.__code__.co_freevars.index(name)
-        value, source = call.function.__closure__[index], GetItemSource(AttrSource(call.source, "__closure__"), index)
+        value, source = (
+            call.function.__closure__[index],
+            GetItemSource(AttrSource(call.source, "__closure__"), index),
+        )
         for step in ("cell_contents", *path):
             value, source = getattr(value, step), AttrSource(source, step)
         return value, source

@@ -22,7 +22,9 @@ from dynamo_polyfills.hooks import cache_keys, scopes, variables
 from dynamo_polyfills.hooks.variables import Tracer
 
 _MAY_READ_FLAGS = re.compile(r"conv|mm_?$|mv_?$|matmul|linear|einsum|dot$|lstm|gru|rnn|attention|ctc_loss")
-_READS_FLAGS = re.compile(r"_?convolution|(add|b|badd|addb)?mm|(add)?mv|dot|_cudnn_(rnn|ctc_loss)|mkldnn_rnn_layer")
+_READS_FLAGS = re.compile(
+    r"_?convolution|(add|b|badd|addb)?mm|(add)?mv|dot|_cudnn_(rnn|ctc_loss)|mkldnn_rnn_layer"
+)
 _library = torch.library.Library(cache_keys.NAMESPACE, "FRAGMENT")
 
 
@@ -56,7 +58,9 @@ def _pinned_call(target: Any, specs: str) -> Callable[..., Any]:
                 return getattr(args[0], target)(*args[1:], **kwargs)
             return target(*args, **kwargs)
 
-    call.__name__ = call.__qualname__ = f"pinned_{hashlib.sha256(f'{target}{specs}'.encode()).hexdigest()[:12]}"
+    call.__name__ = call.__qualname__ = (
+        f"pinned_{hashlib.sha256(f'{target}{specs}'.encode()).hexdigest()[:12]}"
+    )
     globals()[call.__name__] = call  # FX prints a function as its import path.
     return call
 

@@ -39,7 +39,13 @@ def holders() -> list[Any]:
 
 def _read(tx: Tracer, holder: Any, name: str) -> Variable | None:
     try:
-        is_flag = not name.startswith("_") and type(getattr(holder, name)) in (bool, int, str, list, type(None))
+        is_flag = not name.startswith("_") and type(getattr(holder, name)) in (
+            bool,
+            int,
+            str,
+            list,
+            type(None),
+        )
     except (AttributeError, RuntimeError):
         return None
     return queries.ask(tx, getattr, holder, name) if is_flag else None

@@ -6,8 +6,10 @@ A lookup takes up to a millisecond, so its guard repeats it only when the import
 from __future__ import annotations
 
 import functools
+import importlib.machinery
 import importlib.metadata
 import importlib.util
+import operator
 import os
 import sys
 from collections.abc import Iterator
@@ -15,7 +17,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, queries
+from dynamo_polyfills.hooks import calls, queries, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
@@ -57,9 +59,18 @@ def _look_up(call: calls.Call) -> Variable | None:
     return queries.fold(call.tx, *question)
 
 
+def _truth(call: calls.Call) -> Variable | None:
+    """Older releases take the truth of an object only in an `if`."""
+    if len(call.args) == 1 and type(vars(call.args[0]).get("value")) is importlib.machinery.ModuleSpec:
+        return variables.constant(call.function(True))
+    return None
+
+
 def apply() -> Iterator[Undo]:
     yield calls.intercept(importlib.util.find_spec, _look_up)
     yield calls.intercept(importlib.metadata.version, _look_up)
+    for truth in (bool, operator.not_):
+        yield calls.intercept(truth, _truth, lazy=True)
 
 
 def probe() -> None:

@@ -67,7 +67,9 @@ _SETTERS = {
 
 def functions(table: dict[str, str]) -> list[Any]:
     """Those that the installed torch has."""
-    found = [getattr(sys.modules.get(module), name, None) for module in table for name in table[module].split()]
+    found = [
+        getattr(sys.modules.get(module), name, None) for module in table for name in table[module].split()
+    ]
     return [function for function in found if function is not None]
 
 
@@ -98,7 +100,12 @@ def _setter(call: calls.Call) -> None:
 
 def apply() -> Iterator[Undo]:
     native = torch._dynamo.variables.torch.constant_fold_functions
-    for table, handler in ((FACTS, _fact), (SETTINGS, _setting), (PREFERENCES, _preference), (_SETTERS, _setter)):
+    for table, handler in (
+        (FACTS, _fact),
+        (SETTINGS, _setting),
+        (PREFERENCES, _preference),
+        (_SETTERS, _setter),
+    ):
         for function in functions(table):
             if function not in native:
                 yield calls.intercept(getattr(function, "__func__", function), handler)

@@ -31,7 +31,9 @@ def _construct(call: calls.Call) -> Variable | None:
     variant = call.args[0].as_python_constant()
     if not isinstance(variant, torch.nn.attention.bias.CausalVariant):
         return None
-    if variables.known(variables.inline(call.tx, _gives_nans, [variables.constant(int(variant)), *call.args[1:]])):
+    if variables.known(
+        variables.inline(call.tx, _gives_nans, [variables.constant(int(variant)), *call.args[1:]])
+    ):
         variables.decline("torch warns that a lower-right bias with more queries than keys gives NaNs.")
     fields = dict(zip(("variant", "seq_len_q", "seq_len_kv"), call.args, strict=True))
     return Record(call.function, f"{_MODULE}.CausalBias", fields)
@@ -58,7 +60,9 @@ def probe() -> None:
     lower_right = importlib.import_module(_MODULE).causal_lower_right
 
     def attend(q: torch.Tensor, kv: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.scaled_dot_product_attention(q, kv, kv, lower_right(q.shape[2], kv.shape[2]))
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, kv, kv, lower_right(q.shape[2], kv.shape[2])
+        )
 
     assert_compiles(attend, (torch.randn(1, 2, 3, 8), torch.randn(1, 2, 8, 8)))
 

@@ -114,7 +114,10 @@ def probe() -> None:
     q = torch.randn(1, 4, 8, 8)
     assert_compiles(attend, (q, q[:, :2].clone()))
     # Without a GPU the real check always says no, which would hide a stale answer.
-    real, torch._C._can_use_flash_attention = torch._C._can_use_flash_attention, lambda *_: cuda.flash_sdp_enabled()
+    real, torch._C._can_use_flash_attention = (
+        torch._C._can_use_flash_attention,
+        lambda *_: cuda.flash_sdp_enabled(),
+    )
     try:
         assert_scenario(follows_the_flags)
     finally:
