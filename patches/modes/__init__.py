@@ -1,0 +1,1 @@
+"""Function modes and dispatch modes that are entered inside a compiled region."""
