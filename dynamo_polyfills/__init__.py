@@ -12,13 +12,26 @@ from .activation import activate
 
 if TYPE_CHECKING:
     from .comparison import Difference, Report, cross_check
+    from .explanation import Explanation, explain
     from .registry import State, Status, apply, revert, status
 
 __version__ = "0.1.0"
-__all__ = ["Difference", "Report", "State", "Status", "apply", "cross_check", "revert", "status"]
+__all__ = [
+    "Difference",
+    "Explanation",
+    "Report",
+    "State",
+    "Status",
+    "apply",
+    "cross_check",
+    "explain",
+    "revert",
+    "status",
+]
 
 _HOMES = {
     "comparison": ("Difference", "Report", "cross_check"),
+    "explanation": ("Explanation", "explain"),
     "registry": ("State", "Status", "apply", "revert", "status"),
 }
 

@@ -7,12 +7,13 @@ import contextvars
 import logging
 import os
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 log = logging.getLogger(__package__)
 log.addHandler(logging.NullHandler())
 
 _applying: contextvars.ContextVar[str] = contextvars.ContextVar("applying", default="")
+_listeners: list[Callable[[str, str, int], None]] = []
 
 
 @contextlib.contextmanager
@@ -32,13 +33,21 @@ def owner() -> str:
 
 def fired(patch_id: str, where: tuple[str, int] | None = None) -> None:
     """Note that a patch changed a trace: at `where`, or else at the line that Dynamo is tracing."""
-    if patch_id and log.isEnabledFor(logging.DEBUG):
+    if patch_id and (_listeners or log.isEnabledFor(logging.DEBUG)):
         import torch
 
         file, line = where or user_line(
             torch._guards.TracingContext.extract_stack() or traceback.extract_stack()
         )
-        log.debug("%s fired at %s:%d", patch_id, file, line, extra={"fired": (patch_id, file, line)})
+        log.debug("%s fired at %s:%d", patch_id, file, line)
+        for listener in _listeners:
+            listener(patch_id, file, line)
+
+
+def listen(listener: Callable[[str, str, int], None]) -> Callable[[], None]:
+    """Call `listener(patch_id, file, line)` whenever a patch fires. Returns the undo."""
+    _listeners.append(listener)
+    return lambda: _listeners.remove(listener)
 
 
 def user_line(stack: Iterable[traceback.FrameSummary]) -> tuple[str, int]:

@@ -75,7 +75,7 @@ def cross_check(
     options = {"fullgraph": True, "backend": "aot_eager", **options}
     calls = [args, *then]
     wanted = _run(fn, lambda own: own, calls, kwargs or {})
-    found = _run(fn, lambda own: torch.compile(_with_own_cache(own), **options), calls, kwargs or {})
+    found = _run(fn, lambda own: torch.compile(with_own_cache(own), **options), calls, kwargs or {})
 
     differences: list[Difference] = []
     for number, (got, want) in enumerate(zip(found, wanted, strict=True), 1):
@@ -96,7 +96,7 @@ def _run(
         return [observe(call, owner, args, kwargs) for args in calls]
 
 
-def _with_own_cache(fn: Any) -> Any:
+def with_own_cache(fn: Any) -> Any:
     """Dynamo caches on the code object. A fresh one leaves the caller's cache and recompile budget alone."""
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,11 +1,19 @@
-"""The moment at which Dynamo starts to compile."""
+"""The moments at which Dynamo starts to compile a frame, breaks its graph, or gives up on it."""
 
 from __future__ import annotations
 
+import contextlib
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
+import wrapt
+
+from ..patch import Undo
 from .attributes import wrap
+
+_FRAMES = "torch._dynamo.convert_frame"
 
 
 def before_first_compile(action: Callable[[], None]) -> None:
@@ -16,4 +24,46 @@ def before_first_compile(action: Callable[[], None]) -> None:
         action()
         return wrapped(*args, **kwargs)
 
-    undo = wrap("torch._dynamo.convert_frame", "_compile", once)
+    undo = wrap(_FRAMES, "_compile", once)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether Dynamo raised this because it cannot trace something."""
+    errors = sys.modules["torch._dynamo.exc"]
+    return isinstance(error, (errors.Unsupported, errors.UserError, errors.UncapturedHigherOrderOpError))
+
+
+def on_graph_break(listener: Callable[[str, list[traceback.FrameSummary]], None]) -> Undo:
+    """Report each break, and each frame left uncompiled, with its message and the traced program's stack.
+
+    Dynamo is not imported for this, so a script can still set up its environment first.
+    """
+    undos, active = contextlib.ExitStack(), True
+
+    def split(wrapped: Any, output: Any, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        if (reason := kwargs.get("reason")) and reason.graph_break:
+            listener(reason.reason, reason.user_stack)
+        return result
+
+    def give_up(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return wrapped(*args, **kwargs)
+        except Exception as error:
+            if is_refusal(error):
+                message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+                listener(message, getattr(error, "real_stack", None) or [])
+            raise
+
+    def install(dynamo: Any) -> None:
+        if active:
+            undos.callback(wrap(dynamo.output_graph.OutputGraph, "compile_subgraph", split))
+            undos.callback(wrap(_FRAMES, "_compile", give_up))
+
+    def undo() -> None:
+        nonlocal active
+        active = False
+        undos.close()
+
+    wrapt.register_post_import_hook(install, "torch._dynamo")
+    return undo

@@ -34,9 +34,9 @@ FACTS = {
     "torch.backends.nnpack": "is_available",
     "torch.backends.openmp": "is_available",
     "torch.backends.opt_einsum": "is_available get_opt_einsum",
-    "torch.cpu": """is_available is_initialized device_count current_device get_capabilities _is_avx2_supported
-        _is_avx512_supported _is_avx512_bf16_supported _is_vnni_supported _is_amx_tile_supported
-        _is_amx_fp16_supported""",
+    "torch.cpu": """is_available is_initialized device_count current_device get_capabilities
+        _is_avx2_supported _is_avx512_supported _is_avx512_bf16_supported _is_vnni_supported
+        _is_amx_tile_supported _is_amx_fp16_supported""",
     "torch.cuda": "is_available get_arch_list get_gencode_flags",
     "torch.cuda.amp": "amp_definitely_not_available",
     "torch.mps": "is_available device_count",
