@@ -28,6 +28,7 @@ class Frame(NamedTuple):
     code: CodeType
     line: int
     opname: str
+    tracer: Any
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Failure:
 
     error: Exception
     frames: list[Frame]
-    """Innermost first. Empty if the failure came after tracing."""
+    """Innermost first."""
     export: bool
     tried: frozenset[Hashable]
     """The keys of the fixes taken so far."""
@@ -158,7 +159,7 @@ def _persist(attempt: Callable[[tuple[Fix, ...]], Any], export: bool) -> Any:
         except (torch._dynamo.exc.SkipFrame, torch._dynamo.exc.RestartAnalysis):
             raise
         except Exception as error:
-            failures.append(Failure(error, _frames(error), export, tried))
+            failures.append(Failure(error, frames(error), export, tried))
         else:
             for owner, where in owners:
                 activity.fired(owner, where)
@@ -181,8 +182,8 @@ def _ask(failure: Failure) -> tuple[Fix, str] | None:
     return None
 
 
-def _frames(error: Exception) -> list[Frame]:
-    """Read from the traceback, so that a trace that succeeds pays nothing."""
+def frames(error: Exception) -> list[Frame]:
+    """The functions being traced, innermost first. Read from the traceback, so that success costs nothing."""
     translator = torch._dynamo.symbolic_convert.InstructionTranslatorBase
     deepest: list[Frame] = []
     for link in chain(error):
@@ -192,7 +193,7 @@ def _frames(error: Exception) -> list[Frame]:
         tracers = [tx for frame in steps if isinstance(tx := frame.f_locals.get("self"), translator)]
         found, tx = [], tracers[-1] if tracers else None
         while tx is not None:
-            found.append(Frame(tx.f_code, tx.lineno, tx.current_instruction.opname))
+            found.append(Frame(tx.f_code, tx.lineno, tx.current_instruction.opname, tx))
             tx = getattr(tx, "parent", None)
         deepest = max(deepest, found, key=len)
     return deepest

@@ -1,0 +1,213 @@
+"""Traces both arms of a branch and joins what they leave behind."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+
+from . import _aliases, _raising, _relations, _subgraph, _symbols
+from ._crossing import Pair, cross
+from ._graph import (
+    Relation,
+    Replan,
+    fake,
+    is_tensor,
+    ledger,
+    notes,
+    number_type,
+    storage,
+    to_number,
+    to_tensor,
+)
+from ._logic import Condition
+from ._predicate import Predicate, flag, select
+from ._region import VALUE, Body, Region
+from ._state import UNBOUND, Attribute, Slot, give_up, outlives_the_call
+from ._structure import Nothing, Unjoinable, check_pair, differences, mismatch, rebuild
+
+Later = Callable[[], Variable]
+
+
+def branch(tx: Tracer, site: Hashable, test: Predicate, then: Body, otherwise: Body) -> None:
+    """An arm that raises becomes a check, and the other arm then simply follows it."""
+    first = Region(tx, site).trace(then, test.symbolic)
+    if first.raised is not None:
+        return _guard(tx, test, first, otherwise)
+    opposite = test.negated()
+    second = Region(tx, site).trace(otherwise, opposite.symbolic)
+    if second.raised is not None:
+        return _guard(tx, opposite, second, then)
+    Join(tx, test, [first, second]).run()
+
+
+def _guard(tx: Tracer, test: Predicate, arm: Region, rest: Body) -> None:
+    pending = _raising.Pending(tx, arm)
+    other = Region(tx, arm.site).trace(lambda: None)
+    values = torch._dynamo.variables.TupleVariable(pending.values)
+    arm.changes, other.changes = {VALUE: values}, {VALUE: Nothing()}
+    Join(tx, test, [arm, other]).run()
+    pending.emit(test, tx.symbolic_locals.pop(VALUE.name).items)
+    rest()
+
+
+def joined_number(tx: Tracer, slot: Slot, old: Variable) -> None:
+    """Dynamo compiles anew for each value of a module's integer, and a counter would exhaust that."""
+    if isinstance(slot, Attribute) and isinstance(getattr(slot.owner, "value", None), torch.nn.Module):
+        if number_type(old) is int and outlives_the_call(slot) and not variables.is_export(tx):
+            if not torch._dynamo.config.allow_unspec_int_on_nn_module:
+                raise Replan.switching_on("allow_unspec_int_on_nn_module")
+
+
+class Join:
+    def __init__(self, tx: Tracer, test: Predicate, arms: list[Region]) -> None:
+        self.tx, self.test, self.arms = tx, test, arms
+        self.pairs: dict[Hashable, Pair] = {}
+        self.results: dict[Hashable, Variable] = {}
+        self.tensors: list[Hashable] = []
+        """The pairs that are tensors of the user's."""
+        self.flags: list[dict[Any, Variable]] = [{}, {}]
+
+    def run(self) -> None:
+        tx, arms = self.tx, self.arms
+        written = _subgraph.written_tensors(arms)
+        writes = [self._add(outer, outer) for outer in written]
+        stores = [self._plan(slot) for slot in {**arms[0].changes, **arms[1].changes}]
+        identities, gradients = self._identities(), self._gradients([*writes, *self.tensors])
+        tokens = [_relations.token(tx, arm) for arm in arms]
+        if any(tokens):
+            self.pairs["token"] = (tokens[0], tokens[1])
+        if self.pairs:
+            crossed = cross(tx, self.test, arms, list(self.pairs.values()), written)
+            self.results.update(zip(self.pairs, crossed.results, strict=True))
+            nodes = [result.as_proxy().node for result in crossed.results]
+            ledger(tx).entries.update(dict.fromkeys(crossed.entries, nodes))
+        if any(tokens):
+            _raising.note_token(tx, self.results["token"], self.test.tensor, arms)
+        for key, relation in gradients.items():
+            ledger(tx).links[self.results[key].as_proxy().node] = self._resolve(relation)
+        for outer, key in zip(written, writes, strict=True):
+            _subgraph.write_back(tx, outer, self.results[key])
+        for key, (relation, shared) in identities.items():
+            others = [
+                other if isinstance(other, torch.Tensor) else fake(self.results[other])
+                for other in shared.values()
+            ]
+            _aliases.note_copy(tx, self.results[key], others)
+            _aliases.note_origins(tx, self.results[key], self._resolve(relation))
+        for store in stores:
+            store()
+
+    def _plan(self, slot: Slot) -> Callable[[], None]:
+        tx = self.tx
+        first, second = (arm.changes[slot] if slot in arm.changes else slot.read(tx) for arm in self.arms)
+        try:
+            if missing := [value for value in (first, second) if isinstance(value, type(UNBOUND))]:
+                if len(missing) == 1 and not (isinstance(first, Nothing) or isinstance(second, Nothing)):
+                    raise mismatch(first, second)
+                return functools.partial(slot.write, tx, UNBOUND)
+            found = differences(tx, first, second, self.arms[0].is_new)
+            for pair in found.values():
+                check_pair(*pair)
+                joined_number(tx, slot, pair[0])
+        except Unjoinable as problem:
+            return functools.partial(give_up, tx, slot, problem, "the data-dependent branch")
+        later = {path: self._leaf(*pair) for path, pair in found.items()}
+        return lambda: slot.write(
+            tx, rebuild(tx, first, {path: get() for path, get in later.items()}, second)
+        )
+
+    def _leaf(self, first: Variable, second: Variable) -> Later:
+        tx, sides = self.tx, [None if isinstance(side, Nothing) else side for side in (first, second)]
+        given = [side for side in sides if side is not None]
+        owned = any(arm.owns(side) for arm, side in zip(self.arms, (first, second), strict=True))
+        if len(given) == 1 and not owned:
+            return lambda: given[0]
+        if is_tensor(given[0]):
+            key = ("tensor", *(side and id(fake(side)) for side in sides))
+            if key not in self.pairs:
+                self.tensors.append(self._add(*sides, key=key))
+            return lambda: self.results[key]
+        if owned:
+            for index, arm in enumerate(self.arms):
+                with arm.entered():
+                    sides[index] = sides[index] and to_tensor(tx, sides[index], self.test.device)
+            number = self._add(*sides)
+            return lambda: self._number(self.results[number], given)
+        chosen = select(tx, self.test.tensor, *(to_tensor(tx, side, self.test.device) for side in given))
+        return lambda: self._number(chosen, given)
+
+    def _number(self, tensor: Variable, choices: list[Variable]) -> Variable:
+        number = to_number(self.tx, tensor)
+        if number_type(number) is int:
+            lows, highs = zip(*(_symbols.bounds(fake(choice)) for choice in choices), strict=True)
+            filler = [0] * (len(choices) == 1)
+            _symbols.assume_within(self.tx, number, min(*lows, *filler), max(*highs, *filler))
+        return number
+
+    def _add(self, *sides: Any, key: Hashable = None) -> Hashable:
+        nodes: list[Any] = []
+        for arm, side in zip(self.arms, sides, strict=True):
+            with arm.entered():
+                nodes.append(None if side is None else _subgraph.here(self.tx, side).node)
+        key = key or len(self.pairs)
+        self.pairs[key] = (nodes[0], nodes[1])
+        return key
+
+    def _identities(self) -> dict[Hashable, tuple[list[Any], dict[int, Any]]]:
+        """For each tensor: what it is on each path, and every older storage that it may share."""
+        found: dict[Hashable, tuple[list[Any], dict[int, Any]]] = {key: ([], {}) for key in self.tensors}
+        for side, arm in enumerate(self.arms):
+            outside = [
+                fake(outer) for outer in arm.captures.values() if isinstance(fake(outer), torch.Tensor)
+            ]
+            older: dict[int, Any] = {storage(tensor): tensor for tensor in outside}
+            earlier: dict[int, int] = {}
+            for index, key in enumerate(self.tensors):
+                if node := self.pairs[key][side]:
+                    row = _relations.identity_row(self.tx, arm, node, earlier)
+                    found[key][0].extend(self._export(side, row))
+                    for member in _aliases.family(self.tx, fake(node)):
+                        if member in older:
+                            found[key][1][member] = older[member]
+                        older.setdefault(member, key)
+                    earlier.setdefault(id(fake(node)), index)
+        return found
+
+    def _gradients(self, keys: list[Hashable]) -> dict[Hashable, list[Any]]:
+        found: dict[Hashable, list[Any]] = {}
+        for side, arm in enumerate(self.arms):
+            nodes = {key: node for key in keys if (node := self.pairs[key][side])}
+            rows, outputs = _relations.gradient_rows(self.tx, arm, list(nodes.values()))
+            for key, row, output in zip(nodes, rows, outputs, strict=True):
+                self.pairs[key] = (output, self.pairs[key][1]) if side == 0 else (self.pairs[key][0], output)
+                if row:
+                    found.setdefault(key, []).extend(self._export(side, row))
+        return found
+
+    def _export(self, side: int, row: _relations.Row) -> list[Any]:
+        """A condition that depends on a branch inside the arm leaves it as one more output."""
+        arm, exported = self.arms[side], []
+        for source, when in row:
+            key = None if when is True else (side, when)
+            if key and key not in self.pairs:
+                with arm.entered():
+                    tensor = flag(self.tx, when, self.flags[side])
+                self._add(*(None, tensor) if side else (tensor, None), key=key)
+            exported.append((arm.captures[source] if isinstance(source, Node) else source, side, key))
+        return exported
+
+    def _resolve(self, exported: list[Any]) -> Relation:
+        logic, relation = notes(self.tx).logic, []
+        for source, side, key in exported:
+            inner: Condition = True if key is None else logic.atom(self.results[key])
+            when = logic.choose(self.test.condition, *((False, inner) if side else (inner, False)))
+            outer = self.results[self.tensors[source]] if isinstance(source, int) else source
+            relation.append((_subgraph.here(self.tx, outer), when))
+        return relation

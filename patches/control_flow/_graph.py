@@ -1,0 +1,179 @@
+"""The graph under construction: emitting nodes, reading their fake values, and what is noted about them."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Collection, Hashable
+from typing import Any, NoReturn
+
+import torch
+from torch._dynamo.variables import SymNodeVariable, TensorVariable, VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx import Node, Proxy
+from torch.utils import _pytree as pytree
+
+from dynamo_polyfills.hooks import retry, variables
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+
+from ._logic import Condition, Logic
+
+Relation = list[tuple[Proxy, Condition]]
+"""The tensors that a result stems from, each with the condition under which it does."""
+
+DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+@dataclasses.dataclass
+class Ledger:
+    """What the joins in one graph or subgraph leave to be done when it is complete."""
+
+    tokens: list[Variable] = dataclasses.field(default_factory=list)
+    """False scalars that stand for checks and effects. They must reach an output, or those are dropped."""
+    links: dict[Node, Relation] = dataclasses.field(default_factory=dict)
+    """Where the gradient of a join's result goes."""
+    entries: dict[Node, list[Node]] = dataclasses.field(default_factory=dict)
+    """The nodes through which gradients return from a join's arms, each with the results of that join."""
+    guards: list[tuple[Variable, Variable]] = dataclasses.field(default_factory=list)
+    """The token of each check that may raise, and its predicate."""
+    origins: dict[int, Relation] = dataclasses.field(default_factory=dict)
+    """Which tensor a join's result is in eager mode, by the id of its fake. Oldest first."""
+    copies: list[tuple[Node, dict[int, tuple[torch.Tensor, int]], str]] = dataclasses.field(
+        default_factory=list
+    )
+    """Each result that is a copy where eager has an alias: the tensors, their versions, the line."""
+
+
+class Notes:
+    """All that is noted during one trace."""
+
+    def __init__(self) -> None:
+        self.ledgers: dict[Any, Ledger] = collections.defaultdict(Ledger)
+        self.logic = Logic()
+        self.regions: list[Any] = []
+        self.spans: list[Any] = []
+        self.held: dict[Hashable, Variable] = {}
+        self.backing: dict[Node, Variable] = {}
+        """The tensor that each of our `.item()` calls reads."""
+        self.first_versions: dict[Node, tuple[int, Any]] = {}
+        self.undone_writes: collections.Counter[int] = collections.Counter()
+        self.aliases: dict[int, dict[int, torch.Tensor]] = {}
+        """For the storage of a copy, the storages that it may be in eager mode."""
+        self.frozen: dict[int, tuple[Variable, str]] = {}
+        """Containers that stand for one of two, and so must not change."""
+        self.unbound: dict[Hashable, str] = {}
+        """Why a variable has no value after a join."""
+        self.raises: list[Any] = []
+        self.trusted: list[tuple[Hashable, dict[Any, Any]]] = []
+        """For each check on data-dependent numbers, what was known of them then."""
+        self.outside_writes = 0
+        self.epilogue: Any = None
+
+
+def notes(owner: Any) -> Notes:
+    """`owner` is a tracer or its output graph."""
+    output = getattr(owner, "output", owner)
+    if "control_flow" not in vars(output):
+        output.control_flow = Notes()
+    return output.control_flow
+
+
+def ledger(tx: Tracer) -> Ledger:
+    return notes(tx).ledgers[tx.output.current_tracer]
+
+
+class Replan(torch._dynamo.exc.Unsupported):
+    """Asks for another attempt, in which `planned(key)` holds."""
+
+    def __init__(self, key: Hashable, summary: str) -> None:
+        super().__init__(f"dynamo-polyfills needs another attempt after {summary}")
+        self.fix = retry.Fix(key, summary)
+
+    @classmethod
+    def switching_on(cls, setting: str) -> Replan:
+        replan = cls(setting, f"turning on {setting}")
+        replan.fix = retry.switch_on(setting)
+        return replan
+
+
+def planned(key: Hashable) -> bool:
+    return any(fix.key == key for fix in retry.in_force())
+
+
+def decline(reason: str) -> NoReturn:
+    variables.decline(reason)
+
+
+def line(tx: Tracer) -> str:
+    return f"{tx.f_code.co_filename}:{tx.lineno}"
+
+
+def proxy(value: Any) -> Any:
+    return value.as_proxy() if isinstance(value, VariableTracker) else value
+
+
+def fake(value: Any) -> Any:
+    """The fake tensor or symbolic number behind a variable, proxy or node. A constant stands for itself."""
+    value = proxy(value)
+    node = value.node if isinstance(value, Proxy) else value
+    return node.meta.get("example_value") if isinstance(node, Node) else value
+
+
+def call(tx: Tracer, target: Any, *args: Any, **kwargs: Any) -> Variable:
+    """Add a call to the current graph. A string names a method. It takes variables, proxies and constants."""
+    kind = "call_method" if isinstance(target, str) else "call_function"
+    args, kwargs = torch.fx.node.map_aggregate((args, kwargs), proxy)
+    return wrap_fx_proxy(tx, tx.output.create_proxy(kind, target, tuple(args), dict(kwargs)))
+
+
+def tensors(value: Any) -> list[torch.Tensor]:
+    """The fake tensors in the value of a node, which may be a tuple."""
+    return [leaf for leaf in pytree.tree_leaves(fake(value)) if isinstance(leaf, torch.Tensor)]
+
+
+def storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def version(tx: Tracer, tensor: torch.Tensor) -> int:
+    """Counts the writes on the path being traced. All arms write to the same fake."""
+    return tensor._version - notes(tx).undone_writes[storage(tensor)]
+
+
+def is_tensor(value: Variable) -> bool:
+    return isinstance(value, TensorVariable)
+
+
+def number_type(value: Variable) -> type | None:
+    """`bool`, `int` or `float`, if the variable is one, known or not."""
+    if isinstance(value, SymNodeVariable):
+        return {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}.get(type(value.sym_num))
+    if isinstance(value, torch._dynamo.variables.ConstantVariable) and type(value.value) in DTYPES:
+        return type(value.value)
+    return None
+
+
+def to_tensor(tx: Tracer, number: Variable, device: torch.device) -> Variable:
+    """Numbers cross the operators as scalar tensors, which is all that every release and backend accepts."""
+    if isinstance(number, SymNodeVariable) and (backing := notes(tx).backing.get(number.as_proxy().node)):
+        return backing if fake(backing).device == device else call(tx, "to", backing, device)
+    kind = number_type(number)
+    assert kind is not None
+    return call(tx, torch.scalar_tensor, number, dtype=DTYPES[kind], device=device)
+
+
+def to_number(tx: Tracer, tensor: Variable) -> Variable:
+    """`tensor` must be one that nothing writes to."""
+    number = call(tx, "item", tensor) if getattr(fake(tensor), "constant", None) is None else None
+    if number is None:
+        return variables.constant(fake(tensor).item())
+    notes(tx).backing[number.as_proxy().node] = tensor
+    return number
+
+
+def drop_unread_numbers(tx: Tracer, graph: torch.fx.Graph, keep: Collection[Node] = ()) -> None:
+    """Each `.item()` waits for the device, and most flags are only ever used through their tensors."""
+    backing = notes(tx).backing
+    for node in reversed(graph.nodes):
+        if node in backing and not node.users and node not in keep:
+            graph.erase_node(node)

@@ -1,0 +1,286 @@
+"""`if bad: raise ...` becomes an operator that stops the graph, or under export a stock assertion."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import operator
+import string
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch._dynamo import variables as kinds
+
+from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+
+from . import _symbols
+from ._graph import (
+    call,
+    decline,
+    fake,
+    is_tensor,
+    ledger,
+    notes,
+    planned,
+    storage,
+    tensors,
+    to_tensor,
+    version,
+)
+from ._predicate import Predicate
+from ._predication import is_harmless
+from ._region import ISOLATE_ALL, Region
+from ._state import outlives_the_call
+
+Maker = Callable[[Sequence[Any]], Any]
+"""Builds a Python value from the tensors that the operator was given."""
+
+
+class Stopped(Exception):
+    """Raised inside the graph. Its arguments are the index of the check and the tensors."""
+
+
+@functools.cache
+def raise_if() -> Any:
+    @torch.library.custom_op("dynamo_polyfills::raise_if", mutates_args=())
+    def stop(predicate: torch.Tensor, values: list[torch.Tensor], index: int) -> torch.Tensor:
+        if predicate:
+            raise Stopped(index, [value.clone() for value in values])
+        return torch.zeros((), dtype=torch.bool, device="cpu")
+
+    stop.register_fake(lambda predicate, *_: predicate.new_empty((), device="cpu"))
+    return torch.ops.dynamo_polyfills.raise_if.default
+
+
+@dataclass
+class Check:
+    """What the compiled function needs in order to raise as eager does."""
+
+    make: Maker
+    inputs: list[torch.fx.Node]
+    """The inputs that had been written to. Their values by then come last among the tensors."""
+    file: str
+    line: int
+    function: str
+
+    def throw(self, values: Sequence[torch.Tensor]) -> NoReturn:
+        """Raise from a frame that shows the user's line."""
+        statement = ast.parse("raise error")
+        for node in ast.walk(statement.body[0]):
+            vars(node).update(lineno=self.line, end_lineno=self.line, col_offset=-1, end_col_offset=-1)
+        code = compile(statement, self.file, "exec").replace(co_name=self.function)
+        exec(code, {"error": self.make(values)})
+        raise AssertionError("unreachable")
+
+
+class Pending:
+    """The exception of an arm that raised."""
+
+    def __init__(self, tx: Tracer, arm: Region) -> None:
+        self.tx, self.site, self.export = tx, arm.site, variables.is_export(tx)
+        self.values: list[Variable] = []
+        self.where = arm.raised_at or (tx.f_code.co_filename, tx.lineno, tx.f_code.co_name)
+        self._check_nothing_is_lost(arm)
+        self.kind = arm.raised.exc_type  # type: ignore[union-attr]
+        if self.export:
+            self.text = " ".join(map(_outline, arm.raised.args))  # type: ignore[union-attr]
+        else:
+            self.make = self._exception(arm.raised)
+
+    def _check_nothing_is_lost(self, arm: Region) -> None:
+        place = "the `raise` at {}:{} depends on tensor values".format(*self.where)
+        tx = self.tx
+        while tx is not None:
+            if _has_handler(tx):
+                decline(
+                    f"{place}, and the `try` or `with` around {tx.f_code.co_filename}:{tx.lineno} would "
+                    "have to handle it while the graph runs. Move the check out of that block."
+                )
+            tx = getattr(tx, "parent", None)
+        effects = self.tx.output.side_effects
+        old = [v for v in effects.id_to_variable.values() if "Existing" in type(v.mutation_type).__name__]
+        lost = arm.written or any(map(outlives_the_call, arm.changes)) or any(map(effects.is_modified, old))
+        if lost and not self.export:
+            decline(
+                f"{place}, and the changes to Python objects before it would be lost when it raises. "
+                "Move the check ahead of them."
+            )
+
+    def _exception(self, error: Variable) -> Maker:
+        kind, args, attributes = error.exc_type, self._all(error.args), self._attributes(error)
+        cause = getattr(error, "__cause__", None)
+        if isinstance(cause, kinds.VariableTracker) and hasattr(cause, "exc_type"):
+            attributes["__cause__"] = self._exception(cause)
+
+        def make(values: Sequence[Any]) -> BaseException:
+            # A class of the user's has had its `__init__` traced already.
+            made = kind(*args(values)) if kind.__module__ == "builtins" else kind.__new__(kind, *args(values))
+            for name, attribute in attributes.items():
+                object.__setattr__(made, name, attribute(values))
+            return made
+
+        return make
+
+    def _attributes(self, owner: Variable) -> dict[str, Maker]:
+        stored = self.tx.output.side_effects.store_attr_mutations.get(owner, {})
+        return {name: self._maker(value) for name, value in stored.items() if not name.startswith("__")}
+
+    def _all(self, parts: Sequence[Variable]) -> Maker:
+        makers = [self._maker(part) for part in parts]
+        return lambda values: [make(values) for make in makers]
+
+    def _maker(self, value: Variable) -> Maker:
+        value = value.realize()
+        if is_tensor(value) or isinstance(value, kinds.SymNodeVariable):
+            index = len(self.values)
+            self.values.append(value)
+            return operator.itemgetter(index) if is_tensor(value) else lambda values: values[index].item()
+        if value.is_python_constant():
+            return functools.partial(lambda constant, _: constant, value.as_python_constant())
+        if isinstance(value, kinds.StringFormatVariable):
+            text, names = value.format_string, list(value.sym_kwargs)
+            args, keywords = self._all(value.sym_args), self._all(list(value.sym_kwargs.values()))
+            return lambda values: text.format(
+                *args(values), **dict(zip(names, keywords(values), strict=True))
+            )
+        kind = value.python_type()
+        if kind in (tuple, list, torch.Size):
+            items = self._all(value.items)
+            return lambda values: kind(items(values))
+        if type(value) is kinds.UserDefinedObjectVariable:
+            real, attributes = value.value, self._attributes(value)
+            return lambda values: _with_attributes(
+                real, {name: make(values) for name, make in attributes.items()}
+            )
+        decline(f"an exception that depends on tensor values holds a {kind.__name__}. Leave it out.")
+
+    def emit(self, test: Predicate, values: list[Variable]) -> None:
+        tx = self.tx
+        if self.export:
+            return self._assert(test)
+        graph = tx.output.root_tracer.graph
+        written = [n for n in graph.nodes if n in notes(tx).first_versions and was_written(tx, n)]
+        given = [value if is_tensor(value) else to_tensor(tx, value, _symbols.CPU) for value in values]
+        given += [torch.fx.Proxy(node, tx.output.root_tracer) for node in written]
+        given = [call(tx, "detach", value) if fake(value).requires_grad else value for value in given]
+        predicate = test.tensor
+        for earlier in ledger(tx).tokens[-1:]:  # The first check to fail is the one that raises.
+            predicate = call(tx, torch.logical_or, predicate, earlier)
+        token = call(tx, raise_if(), predicate, given, len(notes(tx).raises))
+        notes(tx).raises.append(Check(self.make, written, *self.where))
+        ledger(tx).tokens.append(token)
+        ledger(tx).guards.append((token, test.tensor))
+        if test.symbolic is not None:
+            self._keep_assertions_behind(test, token)
+
+    def _keep_assertions_behind(self, test: Predicate, token: Variable) -> None:
+        """Torch asserts what later code implies about a number as soon as it is read, before the check."""
+        tx, plan = self.tx, ("isolate after", self.site)
+        symbols = _symbols.expression(fake(test.symbolic)).free_symbols
+        if planned(plan) or planned(ISOLATE_ALL):
+            _symbols.StandIns(tx, after=token).replace_locals(test.negated().symbolic)
+        notes(tx).trusted.append((plan, {s: fact for s, fact in _symbols.facts(tx).items() if s in symbols}))
+
+    def _assert(self, test: Predicate) -> None:
+        tx, message = self.tx, f"{self.kind.__name__}: {self.text}"
+        if test.symbolic is not None:
+            call(tx, torch._check, test.negated().symbolic)
+        call(tx, torch._assert_async, test.negated().tensor, message)
+
+
+def note_token(tx: Tracer, token: Variable, predicate: Variable | None, regions: list[Region]) -> None:
+    """Take over the token of a branch or loop."""
+    if variables.is_export(tx):
+        call(tx, torch._assert_async, call(tx, torch.logical_not, token), "a check in a branch failed")
+        return
+    ledger(tx).tokens.append(token)
+    if any(notes(tx).ledgers[region.tracer].guards for region in regions):
+        ledger(tx).guards.append((token, token))
+
+
+def hold_back_checked_values(tx: Tracer, tracer: Any) -> None:
+    """Make the later uses of what a check looked at wait for it: a bad index must not be used first."""
+    graph = tracer.graph
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    for token, predicate in (
+        (t.as_proxy().node, p.as_proxy().node) for t, p in notes(tx).ledgers[tracer].guards
+    ):
+        checked: dict[torch.fx.Node, None] = {}
+        pending = [predicate, *(predicate.args[0].all_input_nodes if predicate is token else ())]
+        while pending:
+            if (node := pending.pop()) not in checked:
+                checked[node] = None
+                looks_through = is_harmless(node) or (node.op != "placeholder" and not tensors(node))
+                pending += node.all_input_nodes if looks_through else ()
+        for source in (node for node in checked if isinstance(fake(node), torch.Tensor)):
+            for user in _readers(source):
+                if order.get(user, -1) > order[token] and (arg := _argument_sharing(user, source)):
+                    with graph.inserting_before(user):
+                        held = graph.call_function(after, (arg, token))
+                    held.meta["example_value"] = fake(arg)
+                    user.replace_input_with(arg, held)
+
+
+def _readers(node: torch.fx.Node) -> list[torch.fx.Node]:
+    """The nodes that compute something new from a tensor or its views, and could fail."""
+    found = []
+    for user in list(node.users):
+        if any(storage(tensor) == storage(fake(node)) for tensor in tensors(user)):
+            found += _readers(user) if isinstance(fake(user), torch.Tensor) else []
+        elif tensors(user) or (
+            getattr(user.target, "__name__", "") == "setitem" and user.args[0] is not node
+        ):
+            found.append(user)
+    return found
+
+
+def _argument_sharing(user: torch.fx.Node, source: torch.fx.Node) -> torch.fx.Node | None:
+    tensor_args = [arg for arg in user.all_input_nodes if isinstance(fake(arg), torch.Tensor)]
+    return next((arg for arg in tensor_args if storage(fake(arg)) == storage(fake(source))), None)
+
+
+def after(tensor: torch.Tensor, token: torch.Tensor) -> torch.Tensor:
+    """The same values, but not before the token is there. A token is always false."""
+    return tensor.masked_fill(token.to(tensor.device), 0)
+
+
+def was_written(tx: Tracer, node: torch.fx.Node) -> bool:
+    return version(tx, fake(node)) != notes(tx).first_versions[node][0]
+
+
+def _with_attributes(real: Any, attributes: dict[str, Any]) -> Any:
+    made = object.__new__(type(real))
+    vars(made).update({**vars(real), **attributes})
+    return made
+
+
+def _outline(value: Variable) -> str:
+    """A message with `?` for what is only known at run time, since a stock assertion takes a constant."""
+    if isinstance(value, kinds.StringFormatVariable):
+        shown, pieces = map(_outline, value.sym_args), string.Formatter().parse(value.format_string)
+        return "".join(
+            text + ("" if field is None else "?" if field else next(shown)) for text, field, _, _ in pieces
+        )
+    return str(value.as_python_constant()) if value.is_python_constant() else "?"
+
+
+def _has_handler(tx: Tracer) -> bool:
+    """Whether code of the user's would see an exception that left the current instruction."""
+    if sys.version_info < (3, 11):
+        kinds_of_block = [block.inst.opname for block in tx.block_stack]
+    else:
+        kinds_of_block, entry = [], tx.current_instruction.exn_tab_entry
+        while entry is not None:
+            if entry.target.opname == "PUSH_EXC_INFO":
+                following = tx.instructions[tx.indexof[entry.target] + 1]
+                kinds_of_block.append(
+                    "SETUP_WITH" if following.opname == "WITH_EXCEPT_START" else "SETUP_FINALLY"
+                )
+            entry = entry.target.exn_tab_entry
+    exits = [value.ctx for value in tx.stack if type(value).__name__ == "WithExitFunctionVariable"]
+    torchs = [ctx for ctx in exits if not isinstance(ctx, kinds.UserDefinedObjectVariable)]
+    return "SETUP_FINALLY" in kinds_of_block or kinds_of_block.count("SETUP_WITH") > len(torchs)

@@ -1,0 +1,95 @@
+"""How the outputs of a region relate to its inputs: which they alias, and where their gradients go."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks.variables import Tracer
+
+from . import _aliases, _predication, _raising, _symbols
+from ._gradients import Flow
+from ._graph import call, decline, fake, notes, storage, tensors
+from ._logic import Condition
+from ._region import Region
+from ._subgraph import here
+
+Row = list[tuple[Any, Condition]]
+"""Sources, each with the condition in the region under which it counts. A node is an input of the region."""
+
+
+def is_differentiable(values: list[Any]) -> bool:
+    return torch.is_grad_enabled() and any(
+        tensor.requires_grad for value in values for tensor in tensors(value)
+    )
+
+
+def gradient_rows(tx: Tracer, region: Region, outputs: list[Node]) -> tuple[list[Row], list[Node]]:
+    """Also returns the outputs to use in place of the given ones."""
+    if variables.is_export(tx) or not is_differentiable(outputs):
+        return [[] for _ in outputs], outputs
+    if region.draws:
+        decline(
+            f"a data-dependent branch or loop draws random numbers ({region.draws}) and needs a gradient. "
+            "The backward pass would draw others. Draw them before it, or run it under `torch.no_grad()`."
+        )
+    flow = Flow(tx, region.tracer)
+    return [list(flow.sources(node)) for node in outputs], flow.add_gates(outputs, is_region=True)
+
+
+def identity_row(tx: Tracer, region: Region, output: Node, earlier: dict[int, int]) -> Row:
+    """An integer source is the index of an earlier output, which `earlier` holds by the id of its fake."""
+    inputs = {id(fake(node)): node for node in region.tracer.graph.nodes if node.op == "placeholder"}
+    outside = {storage(tensor) for node in inputs.values() for tensor in tensors(node)}
+    with region.entered():
+        found = _aliases.origins(tx, torch.fx.Proxy(output, region.tracer))
+    row: Row = []
+    for tensor, when in found:
+        if id(fake(tensor)) in inputs:
+            row.append((inputs[id(fake(tensor))], when))
+        elif id(fake(tensor)) in earlier:
+            row.append((earlier[id(fake(tensor))], when))
+        elif storage(fake(tensor)) in outside and (view := _hoist(tx, region, tensor.node)) is not None:
+            row.append((here(tx, view), when))
+    return row
+
+
+def _hoist(tx: Tracer, region: Region, node: Node) -> Any:
+    """The same view of a tensor from outside, taken outside."""
+    if node.op == "placeholder":
+        return region.captures.get(node)
+    is_view = isinstance(fake(node), torch.Tensor) and node.all_input_nodes
+    if not (is_view and _predication.is_harmless(node)) or _symbols.is_unbacked(fake(node)):
+        return None
+    base = node.all_input_nodes[0]
+    if not isinstance(fake(base), torch.Tensor) or storage(fake(base)) != storage(fake(node)):
+        return None
+    if fake(base) is fake(node):
+        return _hoist(tx, region, base)
+    env = {arg: _hoist(tx, region, arg) for arg in node.all_input_nodes}
+    return None if any(value is None for value in env.values()) else _predication.replay(tx, node, env)
+
+
+def token(tx: Tracer, region: Region) -> Node | None:
+    """An output that keeps the region's checks and effects alive, if it has any."""
+    tokens = notes(tx).ledgers[region.tracer].tokens
+    if not tokens and not any(map(_is_effect, region.nodes)):
+        return None
+    _raising.hold_back_checked_values(tx, region.tracer)
+    with region.entered():
+        result = call(tx, torch.scalar_tensor, False, dtype=torch.bool, device=_symbols.CPU)
+        for other in tokens:
+            result = call(tx, torch.logical_or, result, other)
+    return result.as_proxy().node
+
+
+def _is_effect(node: Node) -> bool:
+    name = str(getattr(node.target, "__name__", node.target))
+    return (
+        name.startswith(("_check", "_assert"))
+        or isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
+        and not node.users
+    )

@@ -1,0 +1,144 @@
+"""The hooks that are in place during an attempt with rewritten code, and at no other time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dynamo import output_graph, side_effects, symbolic_convert
+from torch._dynamo import variables as kinds
+
+from dynamo_polyfills.hooks import retry
+from dynamo_polyfills.hooks.attributes import shared, wrap
+from dynamo_polyfills.patch import Undo
+
+from . import _finish, _markers, _symbols
+from ._graph import decline, is_tensor, notes, version
+from ._region import layout
+from ._rewrite import PREFIX
+from ._state import Attribute
+
+
+@contextlib.contextmanager
+def session() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(_hooks())
+        stack.enter_context(
+            retry.switch_on("capture_scalar_outputs", "capture_dynamic_output_shape_ops").context()
+        )
+        yield
+
+
+@shared
+def _hooks() -> Iterator[Undo]:
+    yield wrap(symbolic_convert.InliningInstructionTranslator, "__init__", _inline_rewritten_code)
+    yield wrap(symbolic_convert.InstructionTranslatorBase, "load_builtin", _load_marker)
+    yield wrap(symbolic_convert.InstructionTranslatorBase, "_format_value", _format_later)
+    yield wrap(side_effects.SideEffects, "check_allowed_side_effect", _allow_in_region)
+    yield wrap(side_effects.SideEffects, "store_attr", _note_store)
+    yield wrap(side_effects.SideEffects, "mutation", _note_mutation)
+    yield wrap(output_graph.SubgraphTracer, "create_graph_input", _note_input)
+    yield wrap(output_graph.OutputGraph, "compile_and_call_fx_graph", _finish_graph)
+    yield wrap(output_graph.OutputGraph, "call_user_compiler", _add_epilogue)
+    yield wrap(torch._subclasses.FakeTensorMode, "dispatch", _note_draws)
+
+
+def _tracer() -> Any:
+    return getattr(symbolic_convert.tls, "current_tx", None)
+
+
+def _inline_rewritten_code(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
+    parent, code, *rest = args
+    stock(parent, retry.replacement(code), *rest, **kwargs)
+
+
+def _load_marker(stock: Any, tx: Any, args: Any, kwargs: Any) -> None:
+    if not args[0].argval.startswith(PREFIX):
+        return stock(*args, **kwargs)
+    tx.push(_markers.Marker(_markers.MEANINGS[args[0].argval.removeprefix(PREFIX)]))
+
+
+def _format_later(stock: Any, tx: Any, args: Any, kwargs: Any) -> None:
+    """Stock would put the name of a symbol into the text."""
+    (spec, flags), value = args, tx.stack[-1].realize()
+    is_symbolic = isinstance(value, kinds.SymNodeVariable) and (
+        notes(tx).regions or _symbols.is_dynamic(value)
+    )
+    if not (is_symbolic or isinstance(value, _markers.Later) or (is_tensor(value) and notes(tx).regions)):
+        return stock(*args, **kwargs)
+    field = "{" + ("", "!s", "!r", "!a")[flags & 3] + ":" + spec.as_python_constant() + "}"
+    tx.stack[-1] = kinds.StringFormatVariable(field, [vars(value).get("shown", value)], {})
+
+
+def _region(effects: Any) -> Any:
+    """The region being traced, unless a stock operator's body lies between."""
+    tx = _tracer()
+    regions = notes(tx).regions if tx else ()
+    return regions[-1] if regions and regions[-1].tracer is tx.output.current_tracer else None
+
+
+def _allow_in_region(stock: Any, effects: Any, args: Any, kwargs: Any) -> Any:
+    if (tx := _tracer()) and "Existing" in type(args[0].mutation_type).__name__:
+        notes(tx).outside_writes += 1
+    return True if _region(effects) else stock(*args, **kwargs)
+
+
+def _note_store(stock: Any, effects: Any, args: Any, kwargs: Any) -> None:
+    owner, name, _, *rest = args
+    if (region := _region(effects)) and not region.is_new(owner):
+        region.journal.note_store(Attribute(owner.realize(), name, (rest, kwargs)))
+    stock(*args, **kwargs)
+
+
+def _note_mutation(stock: Any, effects: Any, args: Any, kwargs: Any) -> None:
+    if (tx := _tracer()) and id(args[0]) in notes(tx).frozen:
+        decline(
+            f"the data-dependent branch or loop at {notes(tx).frozen[id(args[0])][1]} picks one of two "
+            "lists or dicts, and one is later changed in place. Make a new one instead."
+        )
+    if (region := _region(effects)) and not region.is_new(args[0]):
+        region.journal.note_mutation(args[0])
+    stock(*args, **kwargs)
+
+
+def _note_input(stock: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+    made = stock(*args, **kwargs)
+    if (
+        isinstance(tensor := made.node.meta.get("example_value"), torch.Tensor)
+        and tensor.layout is torch.strided
+    ):
+        output = tracer.output_graph
+        notes(output).first_versions[made.node] = (version(output, tensor), layout(tensor))
+        if tracer.parent is not None and getattr(tensor, "constant", None) is not None:
+            # Otherwise a write in one arm would change the constant for the other.
+            tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
+    return made
+
+
+def _note_draws(stock: Any, mode: Any, args: Any, kwargs: Any) -> Any:
+    operator = args[0]
+    if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()) and (tx := _tracer()):
+        schema = operator._schema.arguments
+        given = {arg.name: arg.default_value for arg in schema}
+        given |= dict(zip(given, args[2], strict=False)) | ((len(args) > 3 and args[3]) or {})
+        if given.get("dropout_p", True) and given.get("train", True) is not False:
+            for region in notes(tx).regions:
+                region.draws = str(operator.overloadpacket)
+    return stock(*args, **kwargs)
+
+
+def _finish_graph(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
+    tx, results, *rest = args
+    extras = _finish.finish(tx, results) if notes(output).ledgers or notes(output).backing else []
+    return stock(tx, [*results, *extras], *rest, **kwargs)
+
+
+def _add_epilogue(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
+    epilogue, inputs = (
+        notes(output).epilogue,
+        [node for node in args[0].graph.nodes if node.op == "placeholder"],
+    )
+    compiled = stock(*args, **kwargs)
+    return epilogue.around(compiled, inputs) if epilogue else compiled

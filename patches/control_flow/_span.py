@@ -1,0 +1,97 @@
+"""Runs the stretch of a frame between a marker and its `<join>`, as often as asked."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import torch
+
+from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+
+from ._graph import decline, notes
+from ._region import VALUE, note_raise
+from ._structure import Nothing
+
+_POSITION = ("instruction_pointer", "current_instruction", "lineno")
+
+
+class Span:
+    """Made during the call of the opening marker. `keep` names the variables live at the end."""
+
+    def __init__(self, tx: Tracer, number: int, keep: Collection[str] | None) -> None:
+        self.tx, self.number, self.keep = tx, number, keep
+        self.site: Hashable = (tx.f_code, number)
+        self.start = self.end = self._position()
+        self.arrived: list[Variable] | None = None
+
+    def run(self, answer: bool) -> None:
+        """Trace on as if the opening marker had returned `answer`. The `<join>`'s value goes to `VALUE`."""
+        tx, handler, outer = self.tx, _handler(self.tx), vars(self.tx).get("exception_handler")
+
+        def exception_handler(raised: Exception) -> None:
+            if _handler(tx) is handler:  # Nothing inside the span catches it.
+                raise raised
+            type(tx).exception_handler(tx, raised)
+
+        tx.push(variables.constant(answer))
+        tx.exception_handler, self.arrived = exception_handler, None
+        notes(tx).spans.append(self)
+        try:
+            while self.arrived is None:
+                if not tx.step():
+                    decline("a data-dependent branch or loop yields. Collect the values in a tensor instead.")
+        except torch._dynamo.exc.ObservedException as raised:
+            note_raise(raised)
+            self.rewind()
+            raise
+        finally:
+            notes(tx).spans.pop()
+            del tx.exception_handler
+            if outer is not None:
+                tx.exception_handler = outer
+        tx.pop()
+        self.end = self._position()
+        self.rewind()
+        if self.keep is not None:
+            forget_all_but(tx, self.keep)
+        if self.arrived:
+            VALUE.write(tx, self.arrived[0])
+
+    def rewind(self) -> None:
+        self._move(self.start)
+
+    def skip(self) -> Variable:
+        """Go on after the `<join>`. Returns what the opening marker must return in its place."""
+        self._move(self.end)
+        return self.tx.symbolic_locals.pop(VALUE.name, None) or variables.constant(None)
+
+    def _position(self) -> Any:
+        return [getattr(self.tx, name) for name in _POSITION], list(self.tx.stack), list(self.tx.block_stack)
+
+    def _move(self, position: Any) -> None:
+        values, self.tx.stack[:], self.tx.block_stack[:] = position
+        for name, value in zip(_POSITION, values, strict=True):
+            setattr(self.tx, name, value)
+        self.tx.output.tracing_context.set_current_loc(
+            self.tx.f_code.co_filename, self.tx.lineno, self.tx.f_code.co_name
+        )
+
+
+def _handler(tx: Tracer) -> Any:
+    """Identifies the innermost handler of the current instruction."""
+    if sys.version_info < (3, 11):
+        return tx.block_stack[-1] if tx.block_stack else None
+    entry = tx.current_instruction.exn_tab_entry
+    return entry and entry.target
+
+
+def forget_all_but(tx: Tracer, keep: Collection[str]) -> None:
+    """Mark the other variables as never read again. Cells and private names are not analysed."""
+    code = tx.f_code
+    for name in code.co_varnames:
+        is_dead = name not in keep and name not in code.co_cellvars and "__" not in name
+        if is_dead and name.isidentifier() and not isinstance(tx.symbolic_locals.get(name), Nothing):
+            tx.symbolic_locals[name] = Nothing()

@@ -1,0 +1,208 @@
+"""The places in which traced Python keeps values, and a journal that undoes an arm's writes to them."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._dynamo import variables as kinds
+
+from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+
+from ._graph import decline, notes
+from ._structure import Unjoinable
+
+UNBOUND = kinds.DeletedVariable()
+
+
+@dataclass(frozen=True)
+class Local:
+    name: str
+
+    def __str__(self) -> str:
+        return "the result" if self.name in ("_flow_result", "<value>") else f"`{self.name}`"
+
+    def read(self, tx: Tracer) -> Variable:
+        return tx.symbolic_locals.get(self.name, UNBOUND)
+
+    def write(self, tx: Tracer, value: Variable) -> None:
+        if value is UNBOUND:
+            tx.symbolic_locals.pop(self.name, None)
+        else:
+            tx.symbolic_locals[self.name] = value
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """Also a global, or the content of a cell."""
+
+    owner: Variable
+    name: str
+    how: tuple[Any, Any] = field(default=((), {}), compare=False)
+    """The further arguments of the store, which later releases need to replay it."""
+
+    def __str__(self) -> str:
+        return "a variable of a closure" if self.name == "cell_contents" else f"the attribute `{self.name}`"
+
+    def read(self, tx: Tracer) -> Variable:
+        if self.name in (pending := tx.output.side_effects.store_attr_mutations.get(self.owner, {})):
+            return pending[self.name]
+        if self.name == "cell_contents":
+            return self.owner.pre_existing_contents or UNBOUND
+        if isinstance(self.owner, kinds.NewGlobalVariable):
+            if self.name not in tx.output.global_scope:
+                return UNBOUND
+            source = torch._dynamo.source.GlobalSource(self.name)
+            return variables.build(tx, tx.output.global_scope[self.name], source)
+        if inspect.getattr_static(getattr(self.owner, "value", None), self.name, UNBOUND) is UNBOUND:
+            return UNBOUND
+        return variables.attribute(tx, self.owner, self.name)
+
+    def write(self, tx: Tracer, value: Variable) -> None:
+        if isinstance(self.owner, kinds.NewGlobalVariable):
+            tx.symbolic_globals.setdefault(self.name, _global_key(tx, self.owner))
+        tx.output.side_effects.store_attr(self.owner, self.name, value, *self.how[0], **self.how[1])
+
+
+def _global_key(tx: Tracer, owner: Variable) -> Any:
+    """Dynamo tracks a global that was written through a stand-in object."""
+    effects = tx.output.side_effects
+    return next(key for key in effects.keepalive if effects.id_to_variable.get(id(key)) is owner)
+
+
+@dataclass(frozen=True)
+class Items:
+    """The content of a list or dict."""
+
+    owner: Variable
+
+    def __str__(self) -> str:
+        return f"a {self.owner.python_type().__name__} that is changed in place"
+
+    def read(self, tx: Tracer) -> Any:
+        return list(self.owner.items) if isinstance(self.owner.items, list) else dict(self.owner.items)
+
+    def write(self, tx: Tracer, items: Any) -> None:
+        tx.output.side_effects.mutation(self.owner)
+        self.fill(items)
+
+    def fill(self, items: Any) -> None:
+        self.owner.items.clear()
+        (self.owner.items.extend if isinstance(items, list) else self.owner.items.update)(items)
+
+
+Slot = Local | Attribute | Items
+
+
+def outlives_the_call(slot: Slot) -> bool:
+    return not isinstance(slot, Local) and "Existing" in type(slot.owner.mutation_type).__name__
+
+
+def give_up(tx: Tracer, slot: Slot, problem: Unjoinable, what: str) -> None:
+    """A variable without a common value only matters if it is read. Anything else is seen by the caller."""
+    reason = f"after {what} at {tx.f_code.co_filename}:{tx.lineno}, {slot} {problem}"
+    is_cell = isinstance(slot, Attribute) and slot.name == "cell_contents" and not outlives_the_call(slot)
+    if not (is_cell or isinstance(slot, Local)) or str(slot) == "the result":
+        decline(f"{reason}. Give it the same type and structure on every path.")
+    notes(tx).unbound[slot.name if isinstance(slot, Local) else "cell"] = reason
+    slot.write(tx, UNBOUND)
+
+
+class Journal:
+    """Records what an arm overwrites in the objects that were there before it."""
+
+    def __init__(self, tx: Tracer) -> None:
+        self.tx = tx
+        self.locals, self.globals = dict(tx.symbolic_locals), dict(tx.symbolic_globals)
+        self.attributes: dict[Attribute, list[Any]] = {}
+        self.items: dict[Items, tuple[Any, Any]] = {}
+        self.fixed = _fixed_state(tx)
+
+    def _tables(self) -> list[dict[Any, dict[str, Any]]]:
+        effects = self.tx.output.side_effects
+        return [effects.store_attr_mutations, getattr(effects, "attr_mutation_kinds", {})]
+
+    def note_store(self, slot: Attribute) -> None:
+        if slot not in self.attributes:
+            self.attributes[slot] = [table.get(slot.owner, {}).get(slot.name) for table in self._tables()]
+
+    def note_mutation(self, owner: Variable) -> None:
+        if not isinstance(vars(owner).get("items"), (list, dict)) or "Iterator" in type(owner).__name__:
+            kind = type(owner).__name__.removesuffix("Variable")
+            decline(f"a data-dependent branch or loop changes a {kind}. Move that out of it.")
+        if (slot := Items(owner)) not in self.items:
+            self.items[slot] = (slot.read(self.tx), getattr(owner.mutation_type, "is_modified", None))
+
+    def undo(self) -> dict[Slot, Any]:
+        """Restore the state, and return the values that the arm left."""
+        tx = self.tx
+        for what, value in _fixed_state(tx).items():
+            if self.fixed.get(what, value) != value:
+                decline(f"a data-dependent branch or loop {what.partition('#')[0]}. Move that out of it.")
+        names = dict.fromkeys((*self.locals, *tx.symbolic_locals))
+        slots: list[Slot] = [Local(n) for n in names if self.locals.get(n) is not tx.symbolic_locals.get(n)]
+        changes = {slot: slot.read(tx) for slot in (*slots, *self.attributes, *self.items)}
+        for table, saved in ((tx.symbolic_locals, self.locals), (tx.symbolic_globals, self.globals)):
+            table.clear()
+            table.update(saved)
+        for attribute, entries in self.attributes.items():
+            for table, entry in zip(self._tables(), entries, strict=True):
+                if entry is not None:
+                    table[attribute.owner][attribute.name] = entry
+                elif table.get(attribute.owner, {}).pop(attribute.name, None) and not table[attribute.owner]:
+                    del table[attribute.owner]
+        for container, (items, was_modified) in self.items.items():
+            container.fill(items)
+            if was_modified is not None:
+                container.owner.mutation_type.is_modified = was_modified
+        return changes
+
+
+def _fixed_state(tx: Tracer) -> dict[str, Any]:
+    """What cannot be made conditional, under words for changing it."""
+    effects = tx.output.side_effects
+    return {
+        "leaves grad mode changed": torch.is_grad_enabled(),
+        "leaves autocast changed": (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")),
+        "draws from Python's `random`": len(tx.output.random_calls),
+        "registers a tensor hook": len(effects.tensor_hooks),
+        "saves tensors for a custom backward": len(effects.save_for_backward),
+        "calls a reorderable logging function": len(tx.debug_locals),
+        **iterator_positions(tx),
+    }
+
+
+def iterator_positions(tx: Tracer) -> dict[str, Any]:
+    """Not every iterator reports that it advanced, so those that a variable holds are watched."""
+    found = {}
+    while tx is not None:
+        if not tx.f_code.co_filename.startswith(_POLYFILLS):
+            for value in tx.symbolic_locals.values():
+                kind = type(value.unwrap()).__name__
+                if isinstance(value.unwrap(), kinds.IteratorVariable) or "GeneratorObject" in kind:
+                    found[f"advances an iterator from outside#{id(value)}"] = _position(value.unwrap())
+        tx = getattr(tx, "parent", None)
+    return found
+
+
+def _position(iterator: Any) -> Any:
+    if frame := vars(iterator).get("inline_tracer"):
+        return frame.instruction_pointer, [
+            _position(v) for v in (*frame.stack, *frame.symbolic_locals.values())
+        ]
+    if not isinstance(iterator, kinds.IteratorVariable):
+        return id(iterator)
+    parts = [
+        part for value in vars(iterator).values() for part in (value if type(value) is list else [value])
+    ]
+    return [
+        _position(p) if isinstance(p, kinds.VariableTracker) else p
+        for p in parts
+        if isinstance(p, (int, kinds.VariableTracker))
+    ]
+
+
+_POLYFILLS = torch._dynamo.polyfills.__path__[0]

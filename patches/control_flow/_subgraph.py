@@ -1,0 +1,157 @@
+"""Turns a traced region into what the operators accept: a graph that leaves its inputs alone."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, Proxy
+
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+
+from . import _symbols
+from ._graph import call, decline, fake, proxy, storage
+from ._region import Region
+
+Order = tuple[int, ...]
+
+
+def here(tx: Tracer, value: Any) -> Proxy:
+    """A value of this or an enclosing graph, as a node of the current one."""
+    tracer = tx.output.current_tracer
+    return proxy(value) if tracer.parent is None else tracer.maybe_lift_tracked_freevar_to_input(proxy(value))
+
+
+def identity(value: Any) -> Hashable:
+    """An in-place operator makes a new node for the same tensor."""
+    return id(fake(value)) if isinstance(fake(value), torch.Tensor) else getattr(value, "node", value)
+
+
+def written_tensors(regions: Sequence[Region]) -> list[Proxy]:
+    storages = set().union(*(region.written for region in regions))
+    captures = [outer for region in regions for outer in region.captures.values()]
+    found = {
+        identity(c): c for c in captures if isinstance(fake(c), torch.Tensor) and storage(fake(c)) in storages
+    }
+    if len(found) > len(storages):
+        decline(
+            "a data-dependent branch or loop changes a tensor in place and also uses another view of it. "
+            "Take the view inside the branch or loop."
+        )
+    return list(found.values())
+
+
+def write_back(tx: Tracer, target: Proxy, value: Variable) -> None:
+    base = fake(target)._base if fake(target)._is_view() else fake(target)
+    if base.is_leaf and base.requires_grad and torch.is_grad_enabled():  # It was changed under no_grad.
+        target, value = call(tx, "detach", target), call(tx, "detach", value)
+    call(tx, "copy_", target, value)
+
+
+class Operands:
+    """The values that regions take from outside. Those that are written to come first."""
+
+    def __init__(self, tx: Tracer, regions: Sequence[Region], written: Sequence[Proxy]) -> None:
+        self.tx, self.written = tx, len(written)
+        self.values = {identity(outer): outer for outer in written}
+        for region in regions:
+            for inner, outer in region.captures.items():
+                if inner.users or inner in region.outputs or isinstance(fake(inner), torch.SymInt):
+                    self.values.setdefault(identity(outer), outer)
+
+    def arguments(self, differentiable: bool, taken: Sequence[Variable] = ()) -> list[Any]:
+        """What to pass. The operators refuse operands that share memory, and numbers other than integers."""
+        tx, seen, arguments = self.tx, {storage(fake(value)) for value in taken}, []
+        for index, value in enumerate(self.values.values()):
+            if dtype := _SCALARS.get(type(fake(value))):
+                value = call(tx, torch.scalar_tensor, value, dtype=dtype, device=_symbols.CPU)
+            elif isinstance(tensor := fake(value), torch.Tensor):
+                if tensor.requires_grad and not differentiable and torch.is_grad_enabled():
+                    value = call(tx, "detach", value)
+                # The backward pass runs the region again, on the values from before the write.
+                if storage(tensor) in seen or (differentiable and index < self.written):
+                    value = call(tx, "clone", value)
+                seen.add(storage(tensor))
+            arguments.append(value)
+        return arguments
+
+    def module(self, region: Region, own_inputs: Sequence[Node] = ()) -> GraphModule:
+        graph, env = Graph(), {}
+        for node in own_inputs:
+            env[node] = _placeholder(graph, fake(node))
+        inputs = {key: _placeholder(graph, fake(value)) for key, value in self.values.items()}
+        for index, (key, value) in enumerate(self.values.items()):
+            if type(fake(value)) in _SCALARS:
+                inputs[key].meta["example_value"] = _scalar_like(self.tx, fake(value))
+            if type(fake(value)) in _SCALARS or index < self.written:
+                inputs[key] = graph.call_method("clone" if index < self.written else "item", (inputs[key],))
+                inputs[key].meta["example_value"] = fake(value)
+        env |= {inner: inputs.get(identity(outer)) for inner, outer in region.captures.items()}
+        for node in region.nodes:
+            env[node] = graph.node_copy(node, env.__getitem__)
+        graph.output(tuple(env[node] for node in region.outputs))
+        return GraphModule(self.tx.output.nn_modules, graph)
+
+
+_SCALARS = {torch.SymBool: torch.bool, torch.SymFloat: torch.float64}
+
+
+def _scalar_like(tx: Tracer, number: Any) -> torch.Tensor:
+    with tx.output.fake_mode:
+        return torch.empty((), dtype=_SCALARS[type(number)], device=_symbols.CPU)
+
+
+def _placeholder(graph: Graph, value: Any) -> Node:
+    node = graph.placeholder(f"operand_{len(graph.nodes)}")
+    node.meta["example_value"] = value
+    return node
+
+
+def first_input_of(module: GraphModule) -> GraphModule:
+    """A graph with the same inputs that returns the first."""
+    graph = Graph()
+    first, *_ = [_placeholder(graph, fake(node)) for node in module.graph.nodes if node.op == "placeholder"]
+    result = graph.call_method("clone", (first,))
+    result.meta["example_value"] = fake(first)
+    graph.output(result)
+    return GraphModule({}, graph)
+
+
+def install(tx: Tracer, name: str, module: GraphModule) -> Proxy:
+    return tx.output.create_proxy("get_attr", tx.output.install_subgraph(name, module), (), {})
+
+
+def dense_order(tensor: torch.Tensor) -> Order | None:
+    """The dimensions from outermost to innermost, if the strides are exactly those of a new tensor."""
+    if _symbols.is_unbacked(tensor) or _symbols.expression(tensor.storage_offset()) != 0:
+        return None
+    sizes, strides = (
+        [_symbols.expression(n) for n in numbers] for numbers in (tensor.shape, tensor.stride())
+    )
+    order, step = [], 1  # type: ignore[var-annotated]
+    while len(order) < tensor.dim():
+        fitting = [dim for dim in range(tensor.dim()) if dim not in order and strides[dim] == step]
+        if not fitting:
+            return None
+        order.insert(0, max(fitting, key=lambda dim: (sizes[dim] == 1, dim)))
+        step = step * sizes[order[0]]
+    plain = tuple(range(tensor.dim()))
+    is_plain = [dim for dim in order if sizes[dim] != 1] == [dim for dim in plain if sizes[dim] != 1]
+    return (
+        None if is_plain and not _has_plain_strides(sizes, strides) else plain if is_plain else tuple(order)
+    )
+
+
+def _has_plain_strides(sizes: list[Any], strides: list[Any]) -> bool:
+    return all(
+        outer == inner * size for outer, inner, size in zip(strides, strides[1:], sizes[1:], strict=False)
+    )
+
+
+def copy_in_order(tx: Tracer, tensor: Any, order: Order | None) -> Variable:
+    """A new tensor with its dimensions laid out in this order, by default the plain one."""
+    if order is None or list(order) == sorted(order):
+        return call(tx, "clone", tensor, memory_format=torch.contiguous_format)
+    copy = call(tx, "clone", call(tx, "permute", tensor, order), memory_format=torch.contiguous_format)
+    return call(tx, "permute", copy, tuple(order.index(dim) for dim in range(len(order))))

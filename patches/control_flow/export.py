@@ -1,0 +1,114 @@
+"""Non-strict export runs the user's Python on fake tensors, which have no value to branch on.
+
+After such a failure the model is traced by Dynamo instead, where the other patches of this subject apply.
+No function is changed, and Dynamo carries out none of the model's Python side effects, so none happens twice.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dynamo_polyfills import activity
+from dynamo_polyfills.hooks import retry
+from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.patch import Patch, Undo
+from dynamo_polyfills.probing import assert_exports
+
+_CURABLE = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "UncapturedHigherOrderOpError")
+_ABOUT_COND = (
+    "One of torch.cond branch",
+    "Expect operands to be a tuple",
+    "might be modifying",
+    "might be aliasing",
+)
+
+
+def _export(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs.get("strict", True):
+        return stock(*args, **kwargs)
+    model = args[0] if args else kwargs["mod"]
+    before = _attributes(model)
+    try:
+        return stock(*args, **kwargs)
+    except Exception as error:
+        if not _is_curable(error):
+            raise
+        failure = error
+    vars(failure)["is_retried"] = True  # One entry point of export calls the other.
+    try:
+        with _as_it_was(model, before), _without_python_effects():
+            program = stock(*args, **{**kwargs, "strict": True})
+    except Exception as error:
+        retry.annotate(
+            failure, f"dynamo-polyfills: Retried by tracing with Dynamo. That stopped with:\n{error}"
+        )
+    else:
+        activity.fired(PATCH.id)
+        return program
+    raise failure
+
+
+def _is_curable(error: Exception) -> bool:
+    texts = [f"{type(link).__name__}: {link}" for link in retry.chain(error)]
+    return "is_retried" not in vars(error) and any(
+        p in text for p in (*_CURABLE, *_ABOUT_COND) for text in texts
+    )
+
+
+def _attributes(model: torch.nn.Module) -> list[tuple[Any, Any]]:
+    """Each module's attributes, and the lists and dicts among them, beside a copy."""
+    tables = [vars(module) for module in model.modules()]
+    tables += [value for table in tables for value in table.values() if type(value) in (list, dict)]
+    return [(table, table.copy()) for table in tables]
+
+
+def _restore(saved: list[tuple[Any, Any]]) -> None:
+    for table, content in saved:
+        table.clear()
+        (table.extend if isinstance(table, list) else table.update)(content)
+
+
+@contextlib.contextmanager
+def _as_it_was(model: torch.nn.Module, before: list[tuple[Any, Any]]) -> Iterator[None]:
+    """The second trace must not see what the first one has counted or cached."""
+    after = [(table, table.copy()) for table, _ in before]
+    _restore(before)
+    try:
+        yield
+    finally:
+        _restore(after)
+
+
+@contextlib.contextmanager
+def _without_python_effects() -> Iterator[None]:
+    undo = wrap(torch._dynamo.side_effects.SideEffects, "codegen_update_mutated", lambda *_: None)
+    try:
+        yield
+    finally:
+        undo()
+
+
+def apply() -> Iterator[Undo]:
+    for name in ("_export", "_export_for_training"):
+        yield wrap("torch.export._trace", name, _export)
+
+
+def probe() -> None:
+    def program(x: torch.Tensor) -> torch.Tensor:
+        return x + 1 if x.sum() > 0 else x - 1
+
+    assert_exports(program, (torch.ones(2),), (-torch.ones(2),), strict=False)
+
+
+PATCH = Patch(
+    id="control_flow.export",
+    summary="Branch and loop on tensor values under non-strict export",
+    torch="2.6-2.16",
+    apply=apply,
+    probe=probe,
+    targets=("torch._dynamo", "torch.export._trace"),
+)
