@@ -90,7 +90,7 @@ def _dispatch() -> Iterator[Undo]:
 
     def wrapper_for(kind: type) -> Callable[..., Any]:
         def wrapper(stock: Any, variable: Variable, args: Any, kwargs: Any) -> Variable:
-            fields = vars(vars(variable).get("im_func", variable))
+            fields = vars(vars(variable).get("im_func", variable).realize())
             callee = fields.get("fn", fields.get("value", fields.get("wrapper_obj")))
             function = callee.__func__ if type(callee) is types.MethodType else callee
             handlers = _handlers.get(id(function))
