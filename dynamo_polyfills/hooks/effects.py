@@ -1,0 +1,253 @@
+"""Ordered effects: Python calls that happen on every run of the compiled code, on the values of their moment.
+
+No effect is a node of the graph, so none splits a CUDA graph or changes a cache key. Those that precede
+every operator run before the graph. The others run after it and before Dynamo replays the frame's writes.
+`recipes` keeps their arguments as they were, and `effect_code` generates the calls.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ..patch import Undo
+from . import effect_code, objects, recipes, variables
+from .attributes import shared, wrap
+from .recipes import Recipe, Run
+from .variables import Tracer, Variable
+
+
+@dataclass(eq=False)
+class Effect:
+    recipe: Recipe
+    early: bool
+    """Runs before the graph."""
+    quiet: bool = False
+    """Bookkeeping, whose place among the other effects does not matter."""
+    cleans_up: bool = False
+    """Whether it calls `at_exit`."""
+    key: object = field(default_factory=object)
+    """Where the run keeps the result."""
+
+    def result(self) -> Recipe:
+        key = self.key
+        return Recipe(lambda run: run[key])
+
+
+@dataclass
+class Ledger:
+    """What one trace has recorded."""
+
+    effects: list[Effect] = field(default_factory=list)
+    locks: list[tuple[Variable, Callable[[], bool]]] = field(default_factory=list)
+    """Each lock that the frame takes, and whether it is to be released at the end."""
+    checks: list[Callable[[], None]] = field(default_factory=list)
+    """Run when the trace ends, to decline what turned out not to be exact."""
+    notes: dict[Any, Any] = field(default_factory=dict)
+    """Each patch's own state for this trace."""
+    wanted: bool = False
+    """Whether a `Later` may need the run, even without effects."""
+    arms: int = 0
+    code: effect_code.Frame | None = None
+
+    def load(self, codegen: Any, recipe: Recipe) -> None:
+        if self.code is None or self.code.performed_by is not codegen:
+            variables.decline("a side effect's result is needed before the effect can run. Return it alone.")
+        self.code.load(codegen, recipe)
+
+
+def ledger(tx: Tracer) -> Ledger:
+    return ledger_of(tx.output) or vars(tx.output).setdefault("_polyfills_ledger", Ledger())
+
+
+def ledger_of(output: Any) -> Ledger | None:
+    return getattr(output, "_polyfills_ledger", None)
+
+
+def pending(tx: Tracer) -> list[Effect]:
+    """The effects that would be lost if the graph raised."""
+    return [effect for effect in ledger(tx).effects if not effect.early and not effect.quiet]
+
+
+def is_whole(tx: Tracer) -> bool:
+    """Whether a graph break is an error here."""
+    return bool(tx.output.root_tx.one_graph or getattr(tx, "error_on_graph_break", False))
+
+
+def nesting(tx: Tracer) -> int:
+    """How many subgraphs enclose this point."""
+    return len(tx.output.tracers) - 1
+
+
+def operators(tx: Tracer) -> list[Any]:
+    """The nodes of the outermost graph that do something."""
+    return [node for node in tx.output.root_tracer.graph.nodes if node.op.startswith("call_")]
+
+
+def require_place(tx: Tracer, what: str, in_arms: bool = True, repeatable: bool = False) -> None:
+    """Decline inside a subgraph, which may run any number of times, unless it is an `arm`.
+
+    A checkpoint runs at least once, which is enough for an effect that does nothing when repeated.
+    """
+    targets = [getattr(tracer.source_target, "__name__", "") for tracer in tx.output.tracers[1:]]
+    allowed = ledger(tx).arms * in_arms + repeatable * sum("checkpoint" in name for name in targets)
+    if nesting(tx) > allowed:
+        variables.decline(
+            f"{what} inside a subgraph (a checkpoint, loop, branch or autograd.Function) would not happen as "
+            "often as in eager mode. Move it out of that function."
+        )
+    if tx.output.should_exit and ledger(tx).code is not None:
+        variables.decline(f"{what} comes after the end of the frame. Close the generator that does it.")
+
+
+def record(
+    tx: Tracer, what: str, recipe: Recipe, quiet: bool = False, late: bool = False, repeatable: bool = False
+) -> Effect:
+    """Make `recipe` on every call. `what` names it in messages."""
+    if not quiet:
+        require_place(tx, what, repeatable=repeatable and is_at_hand(recipe))
+    book = ledger(tx)
+    nodes = tx.output.root_tracer.graph.nodes
+    early = not (
+        late or nesting(tx) or pending(tx) or any(node.op.startswith("call_") for node in reversed(nodes))
+    )
+    early = early and is_at_hand(recipe)
+    book.effects.append(effect := Effect(recipe, early, quiet))
+    if recipe.shared and not early:
+        book.checks.append(lambda: _check_tensors(tx, what, recipe.shared))
+    return effect
+
+
+def later(tx: Tracer, recipe: Recipe, kind: type | None = None) -> Variable:
+    """A variable for what `recipe` makes. Without effects of its own, it is made only where it is used."""
+    from .stand_ins import Later
+
+    ledger(tx).wanted = True
+    return Later(recipe, kind)
+
+
+def cancel(tx: Tracer, *opening: Effect) -> bool:
+    """Drop effects that are about to be undone, provided that no other effect has seen them."""
+    book = ledger(tx)
+    loud = [effect for effect in book.effects if not effect.quiet]
+    if loud[len(loud) - len(opening) :] != list(opening):
+        return False
+    book.effects[:] = [effect for effect in book.effects if effect not in opening]
+    return True
+
+
+def at_exit(run: Run, action: Callable[[], Any]) -> None:
+    """For an effect: call `action` when the frame ends, however it ends."""
+    run[effect_code.EXITS].append(action)
+
+
+def keep_apart(tx: Tracer, what: str, receivers: Iterable[Any]) -> None:
+    """Decline if the frame uses a container that the effect's receivers may write to behind Dynamo's back."""
+    receivers = [item for item in receivers if ledger(tx).notes.setdefault(id(item), what) is what]
+
+    def check() -> None:
+        known = tx.output.side_effects
+        for item in objects.reach(receivers, depth=4):
+            if (variable := known.id_to_variable.get(id(item))) is None or isinstance(item, torch.nn.Module):
+                continue
+            if type(item) in (list, set, collections.deque) or known.is_modified(variable):
+                variables.decline(
+                    f"{what} may write to a {type(item).__name__} that the compiled code also uses. "
+                    "Give each its own."
+                )
+
+    ledger(tx).checks.append(check)
+
+
+@contextlib.contextmanager
+def arm(tx: Tracer) -> Iterator[list[Effect]]:
+    """Trace one arm of a conditional in this block, inside its subgraph. The list then holds its effects.
+
+    Hand them to `resume` once the conditional is in the enclosing graph.
+    """
+    book, found = ledger(tx), list[Effect]()
+    start = len(book.effects)
+    book.arms += 1
+    try:
+        yield found
+    finally:
+        book.arms -= 1
+        found += book.effects[start:]
+        del book.effects[start:]
+
+
+def resume(tx: Tracer, found: list[Effect], predicate: Variable, taken: bool) -> None:
+    """Record an arm's effects for the calls on which `bool(predicate) == taken`.
+
+    First replace each of their `recipe.operands` that the arm computed by an output of the conditional.
+    """
+    condition = recipes.operand(predicate)
+    holds = condition.make
+    for effect in found:
+
+        def make(run: Run, make: Any = effect.recipe.make) -> Any:
+            return make(run) if bool(holds(run)) == taken else None
+
+        recipe = Recipe(make, {**effect.recipe.operands, **condition.operands})
+        ledger(tx).effects.append(replace(effect, recipe=recipe, early=False))
+
+
+def is_at_hand(recipe: Recipe) -> bool:
+    """Whether it needs nothing from the graph."""
+    tensor = torch._dynamo.variables.TensorVariable
+    return all(
+        objects.is_lazy(item) or (item.source is not None and not isinstance(item, tensor))
+        for item in recipe.operands.values()
+    )
+
+
+def updated_inputs(tx: Tracer) -> list[Any]:
+    """The real tensors that the graph updates in place."""
+    return [arg.example for arg in tx.output.graphargs if getattr(arg.fake_tensor, "_version", 0)]
+
+
+def _check_tensors(tx: Tracer, what: str, passed: tuple[Any, ...]) -> None:
+    updated = set(map(id, updated_inputs(tx)))
+    shown = [item for item in passed if not isinstance(item, torch.nn.Module)]
+    if updated and any(id(item) in updated for item in objects.reach(shown)):
+        variables.decline(f"{what} gets an object whose tensor this call updates in place. Pass the tensor.")
+
+
+@shared
+def install() -> Iterator[Undo]:
+    """Each patch that records effects yields this."""
+    dynamo = torch._dynamo
+
+    def finish(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
+        book = ledger_of(output)
+        if book is None:
+            return stock(*args, **kwargs)
+        for check in book.checks:
+            check()
+        if not (book.effects or book.locks or book.wanted):
+            return stock(*args, **kwargs)
+        book.code = effect_code.Frame(args[0] if args else kwargs["tx"], book)
+        with book.code.around():
+            return stock(*args, **kwargs)
+
+    def keep_alive(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        tx = args[0]
+        effects = getattr(ledger_of(tx.output), "effects", ())
+        if not effects:
+            return stock(*args, **kwargs)
+        operands = [variable for effect in effects for variable in effect.recipe.operands.values()]
+        tx.stack.append(
+            dynamo.variables.TupleVariable([item for item in operands if not objects.is_lazy(item)])
+        )
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            tx.stack.pop()
+
+    yield wrap(dynamo.output_graph.OutputGraph, "compile_subgraph", finish)
+    yield wrap(dynamo.side_effects.SideEffects, "prune_dead_object_new", keep_alive)

@@ -1,0 +1,78 @@
+"""Calls that seem to come from the user's own lines, for whatever looks at its caller's frame."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import catalog
+from .variables import Tracer
+
+Site = Callable[..., Any]
+
+_STAND_IN = (lambda inner, call: inner.pop()(inner, call) if inner else call()).__code__
+
+
+def tracers(tx: Tracer) -> Iterator[Tracer]:
+    """The frames being traced, innermost first."""
+    while tx is not None:
+        yield tx
+        tx = getattr(tx, "parent", None)
+
+
+def users(tx: Tracer) -> list[Tracer]:
+    """As `tracers`, without the frames that eager code would not have."""
+    return [frame for frame in tracers(tx) if not _is_machinery(frame.f_code)]
+
+
+def line(tx: Tracer) -> int:
+    return getattr(getattr(tx.current_instruction, "positions", None), "lineno", None) or tx.lineno
+
+
+def caller(tx: Tracer, function: Callable[..., Any], depth: int = 1) -> Callable[..., Any]:
+    """`function`, called under the stack being traced. At least `depth` frames of it are as in eager mode."""
+    traced = [_site(frame.f_code, line(frame), frame.f_globals) for frame in users(tx)]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        stack = [*traced, *_outer_sites(depth - len(traced))] if depth > len(traced) else [*traced]
+        return stack.pop()(stack, functools.partial(function, *args, **kwargs))
+
+    return call if traced else function
+
+
+def _site(code: types.CodeType, lineno: int, scope: dict[str, Any]) -> Site:
+    name = re.sub(r"^(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+$", r"\1", code.co_name)
+    placed = _STAND_IN.replace(co_filename=code.co_filename, co_name=name, co_firstlineno=lineno)
+    return types.FunctionType(placed, scope)
+
+
+def _outer_sites(count: int) -> list[Site]:
+    """The callers of the compiled frame."""
+    frames: list[types.FrameType] = []
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and len(frames) <= count:
+        if not _is_machinery(frame.f_code):
+            frames.append(frame)
+        frame = frame.f_back
+    return [_site(frame.f_code, frame.f_lineno or 1, frame.f_globals) for frame in frames[1:]]
+
+
+def _is_machinery(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(_machinery())
+
+
+@functools.cache
+def _machinery() -> tuple[str, ...]:
+    folders = (
+        os.path.dirname(torch._dynamo.__file__),
+        os.path.dirname(os.path.dirname(__file__)),
+        catalog.folder(),
+    )
+    return tuple(f"{folder}{os.sep}" for folder in folders)
