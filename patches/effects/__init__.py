@@ -1,0 +1,1 @@
+"""Side effects, and the state of the process outside the compiled function."""
