@@ -1,0 +1,192 @@
+"""`random.shuffle`, `sample` and the draws of a `Random` object repeat the outcome that was traced.
+
+Every draw is made on the real generator, in order and before the graph. Numbers are inputs of the graph, as
+Dynamo's own four functions are, and a draw among tensors selects in the graph.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dynamo_polyfills.hooks import calls, effects, methods, objects, recipes, variables
+from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.hooks.variables import Variable
+from dynamo_polyfills.patch import Patch, Undo
+from dynamo_polyfills.probing import assert_scenario
+
+from ._draws import Draw, Generator
+
+_NUMBERS = {"random", "uniform", "triangular", "gauss", "randint", "randrange", "getrandbits"}
+_NUMBERS |= {name for name in dir(random.Random) if name.endswith("variate")}
+_POPULATION = {"choice": "seq", "choices": "population", "sample": "population", "shuffle": "x"}
+
+
+def _number(generator: Generator, call: calls.Call) -> Variable:
+    draw = generator.draw(call.function.__name__, call.args[1:], call.kwargs)
+    if generator.is_seeded:
+        return variables.constant(draw.example)
+    if call.function.__name__ == "getrandbits" and draw.args[0] > 63:
+        return effects.later(call.tx, draw.effect.result(), int)
+    return draw.as_input(lambda number: number)
+
+
+def _select(generator: Generator, call: calls.Call) -> Variable:
+    """Drawing positions takes the same numbers from the generator as drawing the members would."""
+    tx, name, kwargs = call.tx, call.function.__name__, dict(call.kwargs)
+    population, *rest = call.args[1:] or [kwargs.pop(_POPULATION[name])]
+    kind = recipes.kind_of(population)
+    if name == "shuffle" and kind is not list:
+        variables.decline("only a list is shuffled in a trace. For a tensor, use torch.randperm.")
+    if kind is range:
+        members = range(
+            *(
+                variables.known(variables.attribute(tx, population, part))
+                for part in ("start", "stop", "step")
+            )
+        )
+    else:
+        members = variables.inline(tx, _members, [population]).items
+    draw = generator.draw(name, rest, kwargs, size=len(members))
+    picked = _picked(generator, draw, members)
+    result = variables.inline(tx, _members, [torch._dynamo.variables.TupleVariable(picked)])
+    if name == "shuffle":
+        variables.inline(tx, _refill, [population, result])
+    return picked[0] if name == "choice" else variables.constant(None) if name == "shuffle" else result
+
+
+def _members(population: Any) -> list[Any]:
+    return [*population]
+
+
+def _refill(population: list[Any], members: list[Any]) -> None:
+    population.clear()
+    population.extend(members)
+
+
+def _picked(generator: Generator, draw: Draw, members: Any) -> list[Variable]:
+    tx, places = generator.tx, range(len(draw.example))
+    values = members if isinstance(members, range) else _numbers(members)
+    if not generator.is_seeded and len(members) > 1:
+        if values is not None:
+            return [draw.as_input(functools.partial(_value_at, values, place)) for place in places]
+        if _are_alike(members):
+            stacked = variables.emit(tx, torch.stack, [torch._dynamo.variables.TupleVariable(members)])
+            picked = [
+                variables.inline(tx, _row, [stacked, draw.as_input(operator.itemgetter(place))])
+                for place in places
+            ]
+            _forbid_updates(generator, [*members, *picked])
+            return picked
+        count = len(members)
+        generator.foresee(
+            draw, math.perm(count, len(places)) if draw.name != "choices" else count ** len(places)
+        )
+    return [
+        variables.constant(members[at]) if isinstance(members, range) else members[at] for at in draw.example
+    ]
+
+
+def _value_at(values: Any, place: int, drawn: list[int]) -> Any:
+    return values[drawn[place]]
+
+
+def _numbers(members: list[Variable]) -> list[Any] | None:
+    if {recipes.kind_of(member) for member in members} not in ({int}, {float}):
+        return None
+    if any(isinstance(member, torch._dynamo.variables.TensorVariable) for member in members):
+        return None
+    return [variables.known(member) for member in members]
+
+
+def _are_alike(members: list[Variable]) -> bool:
+    if not all(type(member.realize()) is torch._dynamo.variables.TensorVariable for member in members):
+        return False
+    examples = map(variables.example, members)
+    return len({(str(each.shape), each.dtype, each.device, each.requires_grad) for each in examples}) == 1
+
+
+def _row(stacked: torch.Tensor, index: Any) -> torch.Tensor:
+    return stacked.index_select(0, torch.as_tensor(index).to(stacked.device).reshape(1)).squeeze(0)
+
+
+def _forbid_updates(generator: Generator, tensors: list[Variable]) -> None:
+    versions = [(example, example._version) for example in map(variables.example, tensors)]
+
+    def check() -> None:
+        if any(example._version != version for example, version in versions):
+            variables.decline(
+                "a tensor drawn at random is a copy, and one of the two is updated in place. Clone it."
+            )
+
+    effects.ledger(generator.tx).checks.append(check)
+
+
+def _method(call: calls.Call) -> Variable | None:
+    real, name = objects.tracked(call.tx, call.args[0]), call.function.__name__
+    if variables.is_export(call.tx) or type(real) not in (random.Random, random.SystemRandom):
+        return None
+    generator = Generator.of(call.tx, call.args[0], real)
+    if name in _NUMBERS:
+        return _number(generator, call)
+    if name in _POPULATION:
+        return _select(generator, call)
+    return generator.manage(name, call.args[1:], call.kwargs)
+
+
+def _index(call: calls.Call) -> Variable | None:
+    """Drawn numbers are tensors in the graph, and a list of tensors would index several dimensions."""
+    kinds = torch._dynamo.variables
+
+    def is_drawn(part: Variable) -> bool:
+        items = part.items if type(part) is kinds.ListVariable else ()
+        return bool(items) and all(type(item) is kinds.UnspecializedPythonVariable for item in items)
+
+    index = call.args[1]
+    parts = index.items if type(index) is kinds.TupleVariable else [index]
+    if not any(map(is_drawn, parts)) or not isinstance(call.args[0], kinds.TensorVariable):
+        return None
+    parts = [variables.emit(call.tx, torch.stack, [part]) if is_drawn(part) else part for part in parts]
+    function = variables.build(call.tx, call.function)
+    return function.call_function(call.tx, [call.args[0], kinds.TupleVariable(parts), *call.args[2:]], {})
+
+
+def _construct(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
+    seeds = [*args[1], *args[2].values()]
+    if not variables.is_export(args[0]) and all(recipes.kind_of(seed) is type(None) for seed in seeds):
+        variables.decline(
+            "a Random without a seed would be seeded once, while tracing. Make it before the call."
+        )
+    return stock(*args, **kwargs)
+
+
+def apply() -> Iterator[Undo]:
+    yield effects.install()
+    yield methods.intercept(random.Random, {*_NUMBERS, *_POPULATION, "seed", "getstate", "setstate"}, _method)
+    yield calls.intercept(operator.getitem, _index, lazy=True)
+    yield wrap(torch._dynamo.variables.misc.RandomClassVariable, "call_function", _construct)
+
+
+def probe() -> None:
+    def scenario(wrap: Any) -> Any:
+        source = random.Random(0)
+        step = wrap(lambda x: x[source.sample([0, 1, 2, 3], 2)])
+        return [step(torch.arange(4)) for _ in range(3)]
+
+    assert_scenario(scenario)
+
+
+PATCH = Patch(
+    id="effects.random",
+    summary="Draw from the random module and from Random objects on every call",
+    torch="2.5-2.16",
+    apply=apply,
+    probe=probe,
+    mends="compiled",
+)
