@@ -58,9 +58,9 @@ def vouch_for(function: Callable[..., Any]) -> Undo:
 
 
 def targets(graph: Any) -> list[Any]:
-    """What a graph and its subgraphs call, and the operators that they pass to higher-order ones."""
+    """What a graph and its subgraphs call, methods by name, and the operators passed to higher-order ones."""
     graphs = [module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
-    calls = [node for each in graphs for node in each.nodes if node.op == "call_function"]
+    calls = [node for each in graphs for node in each.nodes if node.op in ("call_function", "call_method")]
     operators = [arg for node in calls for arg in node.args if isinstance(arg, torch._ops.OperatorBase)]
     return [node.target for node in calls] + operators
 
