@@ -1,0 +1,125 @@
+"""Take over tensor methods and graph nodes while Dynamo traces."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import activity
+from ..patch import Undo
+from .attributes import Wrapper, wrap
+from .calls import Call, Handler
+from .variables import Tracer, Variable
+
+
+def is_tensor(variable: Variable) -> bool:
+    kinds = torch._dynamo.variables
+    return isinstance(variable, kinds.TensorVariable) and not isinstance(
+        variable, (kinds.NumpyNdarrayVariable, kinds.UnspecializedPythonVariable)
+    )
+
+
+def intercept_method(name: str, handler: Handler) -> Undo:
+    """Hand every traced `tensor.name(...)` to `handler`. The call's `function` is the name."""
+    owner = activity.owner()
+
+    def call_method(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable:
+        def describe(tx: Tracer, name: str, args: Any, kwargs: Any) -> tuple[Tracer, str, Any, Any]:
+            return tx, name, args, kwargs
+
+        tx, method, positional, named = describe(*args, **kwargs)
+        if method == name:
+            operands = [tensor, *(arg.realize() for arg in positional)]
+            keywords = {key: arg.realize() for key, arg in named.items()}
+            result = handler(Call(tx, name, operands, keywords, lambda: stock(*args, **kwargs)))
+            if result is not None:
+                activity.fired(owner)
+                return result
+        return stock(*args, **kwargs)
+
+    return wrap(torch._dynamo.variables.TensorVariable, "call_method", call_method)
+
+
+NodeHandler = Callable[[Tracer, torch.fx.Node, Callable[[], Variable]], Variable]
+
+
+def intercept_nodes(handler: NodeHandler) -> Undo:
+    """Call `handler(tx, node, stock)` for each new call in the graph, before it has run on fake tensors.
+
+    `stock()` runs the node and makes its variable. The handler may edit the node first.
+    """
+
+    def wrap_proxy(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
+        given = dict(zip(("target_cls", "tx", "proxy", "example_value"), args, strict=False)) | kwargs
+        node = given["proxy"].node
+        if given.get("example_value") is not None or node.op not in ("call_function", "call_method"):
+            return stock(*args, **kwargs)
+        return handler(given["tx"], node, lambda: stock(*args, **kwargs))
+
+    return wrap("torch._dynamo.variables.builder", "wrap_fx_proxy_cls", wrap_proxy)
+
+
+@contextlib.contextmanager
+def watching_operators(watch: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> Iterator[None]:
+    """Call `watch(operator, args, kwargs)` before each operator that this thread runs on fake tensors."""
+    thread = threading.get_ident()
+
+    def dispatch(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            watch(args[0], args[2] if len(args) > 2 else (), (args[3] if len(args) > 3 else None) or {})
+        return stock(*args, **kwargs)
+
+    undo = wrap(torch._subclasses.FakeTensorMode, "dispatch", dispatch)
+    try:
+        yield
+    finally:
+        undo()
+
+
+def append(tx: Tracer, target: Any, *args: Any) -> torch.fx.Node:
+    """Add a call whose arguments are nodes and constants, without running it."""
+    return tx.output.current_tracer.create_node("call_function", target, args, {})
+
+
+def variable(tx: Tracer, node: torch.fx.Node) -> Variable:
+    """Run a node on fake tensors and make its variable."""
+    proxy = torch.fx.Proxy(node, tx.output.current_tracer)
+    return torch._dynamo.variables.builder.wrap_fx_proxy(tx, proxy)
+
+
+def graph_inputs(tx: Tracer) -> list[torch.fx.Node]:
+    """The placeholders so far that stand for tensors."""
+    nodes = tx.output.root_tracer.graph.find_nodes(op="placeholder")
+    return [node for node in nodes if isinstance(node.meta.get("example_value"), torch.Tensor)]
+
+
+def share_storage(first: Any, second: Any) -> bool:
+    """Whether both are dense tensors over the same memory."""
+    dense = all(isinstance(t, torch.Tensor) and t.layout is torch.strided for t in (first, second))
+    return dense and torch._C._is_alias_of(first, second)
+
+
+def allow_method(name: str) -> Undo:
+    """Let the lookup of a tensor method succeed where Dynamo refuses it before any call."""
+    kinds = torch._dynamo.variables
+
+    def look_up(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable:
+        if args[-1] != name:
+            return stock(*args, **kwargs)
+        return kinds.LambdaVariable(lambda *given, **named: tensor.call_method(args[0], name, given, named))
+
+    return wrap_attributes(look_up)
+
+
+def wrap_attributes(wrapper: Wrapper) -> Undo:
+    """Wrap the lookup of a tensor's attributes. Its arguments are `tx` and the name."""
+    kind = torch._dynamo.variables.TensorVariable
+    return wrap(kind, "tp_getattro_impl" if hasattr(kind, "tp_getattro_impl") else "var_getattr", wrapper)
+
+
+def last_node(graph: torch.fx.Graph) -> torch.fx.Node:
+    return next(iter(reversed(graph.nodes)))
