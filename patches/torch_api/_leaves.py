@@ -1,0 +1,185 @@
+"""Tensors that start to require grad inside a region.
+
+AOTAutograd differentiates with respect to graph inputs only. So a new leaf either hangs from a scalar input
+that requires grad, or, if it outlives the call, is itself an input that the graph fills.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dynamo_polyfills.hooks import boundary, calls, tensors, variables
+from dynamo_polyfills.hooks.attributes import shared, wrap
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+from dynamo_polyfills.patch import Undo
+
+from . import _fixes
+
+OUTLIVES = "a leaf made inside the region outlives it"
+_OF_A_LEAF = {"grad_fn": None, "is_leaf": True}
+_WHAT = "a new tensor that requires grad"
+
+
+class _Hang(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        ctx.dtype = anchor.dtype
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, torch.Tensor]:
+        # Nobody reads this gradient. It keeps the hooks on the way here in the backward graph.
+        return None, grad.sum().real.to(ctx.dtype)
+
+
+def new_leaf(value: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+    with torch.enable_grad():
+        return _Hang.apply(value.detach(), anchor)
+
+
+def filled_leaf(leaf: torch.Tensor, value: torch.Tensor) -> None:
+    with torch.no_grad():
+        leaf.copy_(value)
+
+
+def _allocate(size: Any, stride: Any, dtype: Any, device: Any, grad: bool, parameter: bool) -> torch.Tensor:
+    tensor = torch.empty_strided(size, stride, dtype=dtype, device=device, requires_grad=grad)
+    return torch.nn.Parameter(tensor, grad) if parameter else tensor
+
+
+def _input(tx: Tracer, *recipe: Any) -> Variable:
+    return boundary.before(tx, _allocate, *map(variables.constant, recipe), example=_allocate(*recipe))
+
+
+def as_inputs() -> Iterator[Undo]:
+    """The second attempt, for leaves that outlive the call. It fixes their sizes."""
+    yield install()
+
+
+def make(tx: Tracer, value: Variable, *, requires_grad: bool = True, parameter: bool = False) -> Variable:
+    """A leaf with the contents of `value`."""
+    boundary.require_top_level(tx, _WHAT)
+    fake = variables.example(value)
+    if requires_grad and not (fake.is_floating_point() or fake.is_complex()):
+        variables.throw(tx, RuntimeError, "only Tensors of floating point dtype can require gradients")
+    if _fixes.active(as_inputs):
+        with tx.fake_mode:
+            layout = [tuple(map(int, numbers)) for numbers in (fake.shape, torch.empty_like(fake).stride())]
+        leaf = _input(tx, *layout, fake.dtype, fake.device, requires_grad, parameter)
+        variables.emit(tx, torch.fx.node.has_side_effect(filled_leaf), [leaf, value])
+    elif requires_grad:
+        anchor = _input(tx, (), (), torch.float32, fake.device, True, False)
+        leaf = variables.emit(tx, new_leaf, [value, anchor])
+    else:
+        leaf = variables.emit(tx, torch.clone, [variables.emit(tx, torch.detach, [value])])
+    if parameter:
+        leaf.class_type = torch.nn.Parameter
+    boundary.state(tx, Made).nodes.add(leaf.as_proxy().node)
+    _check_later(tx, leaf, fake)
+    return leaf
+
+
+class Made:
+    def __init__(self) -> None:
+        self.nodes: set[torch.fx.Node] = set()
+
+
+def _check_later(tx: Tracer, leaf: Variable, original: torch.Tensor) -> None:
+    """In eager mode the leaf shares memory with its source. Here it is a copy, which must not show."""
+    copy, is_input = variables.example(leaf), leaf.source is not None
+    versions = (original._version, copy._version)
+    node = leaf.as_proxy().node
+
+    def test(outputs: list[torch.fx.Node]) -> None:
+        values = [output.meta.get("example_value") for output in outputs]
+        if not is_input and any(value is copy for value in values):
+            if any(
+                tensors.share_storage(original, n.meta["example_value"]) for n in tensors.graph_inputs(tx)
+            ):
+                variables.decline("a new leaf that shares an input's memory cannot be kept. Clone it first")
+            variables.decline(OUTLIVES)
+        nodes = list(node.graph.nodes)
+        read_later = [n for user in nodes[nodes.index(last) + 1 :] for n in user.all_input_nodes]
+        seen = [n.meta.get("example_value") for n in (*read_later, *tensors.graph_inputs(tx))]
+        visible = any(tensors.share_storage(original, value) for value in seen)
+        if original._version != versions[0] or (copy._version != versions[1] and visible):
+            variables.decline("a new leaf or the tensor that it was made from is changed in place. Clone it")
+
+    last = tensors.last_node(node.graph)
+    boundary.check(tx, test)
+
+
+def _flag(call: calls.Call, position: int) -> bool:
+    flag = call.args[position] if len(call.args) > position else call.kwargs.get("requires_grad")
+    return flag is None or bool(flag.as_python_constant())
+
+
+def _requires_grad_(call: calls.Call) -> Variable | None:
+    tx, tensor = call.tx, call.args[0]
+    if not _flag(call, 1) or variables.example(tensor).requires_grad:
+        return None
+    if tensor.source is not None:
+        _promote_input(tx, tensor)
+    else:
+        tensor.proxy = make(tx, tensor).as_proxy()  # Every name for the tensor holds this one variable.
+    tensor.requires_grad = True
+    return tensor
+
+
+def _require_grad(tensor: torch.Tensor) -> None:
+    tensor.requires_grad_()
+
+
+def _promote_input(tx: Tracer, tensor: Variable) -> None:
+    """Set the flag of an input before the graph runs, which is the same unless it has been used already."""
+    boundary.require_top_level(tx, _WHAT)
+    node = tensor.as_proxy().node
+    results = (user.meta.get("example_value") for user in node.users)
+    if node.op != "placeholder" or any(not isinstance(r, (int, torch.SymInt, torch.Size)) for r in results):
+        variables.decline("requires_grad_() comes after a use of this input. Call it first, or on x.detach()")
+    argument = node.meta["grapharg"]
+    real = argument.example
+    promoted = real.detach().requires_grad_()
+    contexts = tx.output.tracing_context.tensor_to_context
+    if real in contexts:
+        contexts[promoted] = contexts[real]
+    argument._example, argument.example_strong_ref = torch.utils.weak.TensorWeakRef(promoted), promoted
+    variables.example(tensor).requires_grad_()
+    boundary.before(tx, _require_grad, tensor)
+
+
+def _parameter(call: calls.Call) -> Variable | None:
+    data: Variable = call.args[0] if call.args else call.kwargs.get("data")
+    if not tensors.is_tensor(data) or data.python_type() not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    return make(call.tx, data, requires_grad=_flag(call, 1), parameter=True)
+
+
+def _attribute(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable:
+    tx, name = args
+    if name in _OF_A_LEAF and tensor.as_proxy().node in boundary.state(tx, Made).nodes:
+        return variables.constant(_OF_A_LEAF[name])
+    return stock(*args, **kwargs)
+
+
+@shared
+def install() -> Iterator[Undo]:
+    def factory(stock: Any, function: Variable, args: Any, kwargs: Any) -> Variable:
+        def describe(tx: Tracer, args: Any, kwargs: Any) -> tuple[Tracer, Any, dict[str, Variable]]:
+            return tx, args, dict(kwargs)
+
+        tx, positional, named = describe(*args, **kwargs)
+        flag = named.pop("requires_grad", None)
+        if flag is None or not flag.as_python_constant() or not inspect.isbuiltin(function.value):
+            return stock(*args, **kwargs)
+        return make(tx, stock(tx, positional, named))
+
+    yield boundary.install()
+    yield tensors.wrap_attributes(_attribute)
+    yield wrap(torch._dynamo.variables.TorchInGraphFunctionVariable, "call_function", factory)
+    yield tensors.intercept_method("requires_grad_", _requires_grad_)
+    yield calls.intercept(torch.nn.Parameter, _parameter)

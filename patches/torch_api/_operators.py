@@ -1,0 +1,62 @@
+"""Declares this subject's operators. A module that does so is imported at first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks.cache_keys import NAMESPACE
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+
+OPAQUE = "runs_python_in_backward"
+
+# All of them run Python or read tensors on the host, which a CUDA graph would not replay.
+_TAGS = tuple(
+    getattr(torch.Tag, name)
+    for name in ("needs_fixed_stride_order", "cudagraph_unsafe", "pt2_compliant_tag")
+    if hasattr(torch.Tag, name)
+)
+
+
+def define(signature: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
+    """Register an operator, given as `name(arguments) -> results`, and return it."""
+    name, bracket, rest = signature.partition("(")
+    qualified = f"{NAMESPACE}::{name}"
+    torch.library.define(qualified, bracket + rest, tags=(*_TAGS, *tags))
+    torch.library.impl(qualified, "default", torch._dynamo.disable(run))
+    torch.library.register_fake(qualified, fake)
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def carrier(payload: Any = None) -> torch.Tensor:
+    """A tensor that brings a Python object to an operator, and keeps it for as long as autograd keeps it.
+
+    It has one dimension because Inductor may copy a scalar to the device.
+    """
+    tensor = torch.zeros(1, dtype=torch.uint8, device="cpu")
+    load(tensor, payload)
+    return tensor
+
+
+def load(tensor: torch.Tensor, payload: Any) -> None:
+    # Aliases share the storage's Python object, which lives as long as the memory does.
+    vars(tensor.untyped_storage())["payload"] = payload
+
+
+def unload(tensor: torch.Tensor) -> Any:
+    return vars(tensor.untyped_storage())["payload"]
+
+
+def serial(tx: Tracer) -> Variable:
+    """An argument that tells one call from the next, so that no pass merges two draws."""
+    return variables.constant(len(tx.output.graph.nodes))
+
+
+def emit_opaque(tx: Tracer, target: Any, *args: Variable) -> Variable:
+    """Emit a call whose backward runs Python, and so cannot be differentiated inside the graph."""
+    result = variables.emit(tx, target, args)
+    next(node for node in reversed(tx.output.graph.nodes) if node.target is target).meta[OPAQUE] = True
+    return result
