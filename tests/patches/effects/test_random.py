@@ -1,0 +1,106 @@
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dynamo_polyfills.probing import assert_same, assert_scenario
+
+X = torch.tensor([1.0, -2.0, 3.0])
+
+
+def draws_alike(fn, own=False, calls=4, seed=3, **options):
+    def scenario(wrap):
+        source, step = random.Random() if own else random, wrap(fn)
+        source.seed(seed)
+        return [step(X, source) for _ in range(calls)], source.random()
+
+    before = random.getstate()
+    try:
+        assert_scenario(scenario, **options)
+    finally:
+        random.setstate(before)
+
+
+def shuffled(source, members):
+    source.shuffle(members)
+    return members
+
+
+PROGRAMS = {
+    "numbers": lambda x, r: (
+        x * r.randint(1, 9) + r.gauss(0, 1) * r.random(),
+        r.randrange(0, 99, 3),
+        x * r.expovariate(2),
+    ),
+    "shuffle": lambda x, r: (x[shuffled(r, [0, 1, 2])], shuffled(r, [5, 6, 7])),
+    "sample": lambda x, r: x.expand(2, 3)[:, r.sample(range(3), k=2)],
+    "choices": lambda x, r: x * r.choice((0.5, 2.0)) + sum(r.choices([1, 2, 3], weights=[5, 1, 1], k=2)),
+    "tensors": lambda x, r: (r.choice([x, x * 2]), shuffled(r, [x, -x, x + 1])),
+    "functions": lambda x, r: r.choice([torch.sin, torch.cos])(x) * r.random(),
+    "seeded": lambda x, r: (r.random() * x, r.seed(5), shuffled(r, ["a", "b", "c", "d", "e"])),
+}
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["module", "object"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_draws(name, own):
+    draws_alike(PROGRAMS[name], own)
+
+
+def test_state_saved_and_restored():
+    def fn(x, r):
+        state = r.getstate()
+        first = r.random()
+        r.setstate(state)
+        return x * first + r.random()
+
+    draws_alike(fn)
+
+
+def test_functions_imported_by_name():
+    sample, uniform = random.sample, random.uniform
+    draws_alike(lambda x, _: x[sample([0, 1, 2], 2)] * uniform(1, 2))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, r: x * [2, 3, 4][shuffled(r, [0, 1, 2])[0]],
+        lambda x, r: x + len(shuffled(r, [*"abcde"])[0] * r.randint(1, 3)),
+        lambda x, r: x * 2 if r.gauss(0, 1) > 0 else x,
+        lambda x, r: x[: r.choice([1, 2, 3])] * 2,
+        lambda x, r: x.repeat(r.choice([1, 2, 3])),
+        lambda x, r: x * {1: 5, 2: 6}[r.choice([1, 2])],
+        lambda x, r: sum([x for _ in range(r.choice([1, 2, 3]))]),
+        lambda x, r: x * int(r.gauss(0, 9)) + (r.choice([1, 2]) in (1, 5)),
+        lambda x, r: x * sorted(r.sample(range(50), 3))[0] + max(r.sample(range(50), 2)),
+    ],
+)
+def test_python_that_depends_on_a_draw_is_right_with_breaks(fn):
+    draws_alike(fn, own=True, calls=6, fullgraph=False, backend="eager")
+
+
+def test_new_generator_on_each_call_shares_a_graph(graphs):
+    step = torch.compile(lambda x, r: x * r.randint(1, 1000), fullgraph=True, backend=graphs)
+    for seed in range(3):
+        assert_same(step(X, random.Random(seed)), X * random.Random(seed).randint(1, 1000))
+    assert len(graphs) == 1
+
+
+def test_too_many_outcomes_decline(declines):
+    declines("its own graph", lambda x: (x + 1, shuffled(random, [*"abcde"])), X)
+
+
+def test_unseeded_generator_declines(declines):
+    declines("without a seed", lambda x: x * random.Random().random(), X)
+
+
+@given(
+    st.lists(st.sampled_from(["numbers", "shuffle", "choices"]), min_size=1, max_size=2), st.integers(0, 99)
+)
+def test_any_sequence_of_draws(names, seed):
+    torch._dynamo.reset()
+    programs = [PROGRAMS[name] for name in names]
+    draws_alike(lambda x, r: [program(x, r) for program in programs], True, 2, seed, backend="eager")
