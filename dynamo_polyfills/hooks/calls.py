@@ -92,6 +92,8 @@ def _dispatch() -> Iterator[Undo]:
         def wrapper(stock: Any, variable: Variable, args: Any, kwargs: Any) -> Variable:
             fields = vars(vars(variable).get("im_func", variable).realize())
             callee = fields.get("fn", fields.get("value", fields.get("wrapper_obj")))
+            if callee is None:  # Later releases have a class of variable for each builtin type.
+                callee = getattr(type(variable), "_fn", None)
             function = callee.__func__ if type(callee) is types.MethodType else callee
             handlers = _handlers.get(id(function))
             if handlers is None and type(function) is types.FunctionType:
