@@ -49,7 +49,7 @@ class Frame:
         output, book = self.tx.output, self.book
         codegen = torch._dynamo.codegen.PyCodegen(output.root_tx)
         codegen.extend_output([_op("BUILD_MAP", arg=0), codegen.create_store(self.run)])
-        protected = bool(book.locks) or any(effect.cleans_up for effect in book.effects)
+        protected = bool(book.locks) or any(effect.cleans_up for effect in (*book.prelude, *book.effects))
         if book.locks:
             self._lock(codegen)
         elif protected:
@@ -58,17 +58,17 @@ class Frame:
         start, end, handler = _op("NOP"), _op("NOP"), _op("NOP")
         if protected:
             codegen.extend_output(_try(start, end, handler))
-        self._perform(codegen, [effect for effect in book.effects if effect.early])
+        self._perform(codegen, [effect for effect in (*book.prelude, *book.effects) if effect.early])
         output.pregraph_bytecode.extend(codegen.get_instructions())
 
-        def perform(suffix: Any) -> None:
+        def after_graph(suffix: Any) -> None:
             self._perform(suffix, [effect for effect in book.effects if not effect.early])
             self.performed_by = suffix
             suffix.append_output(suffix.create_load_const(0))
             suffix.append_output(suffix.create_load_attr("bit_length"))
 
         # Dynamo calls what is listed here right after the graph. The call itself is ours, so it gets a no-op.
-        self.tx.debug_locals.insert(0, (Code(perform), []))
+        self.tx.debug_locals.insert(0, (Code(after_graph), []))
         yield
         codegen = torch._dynamo.codegen.PyCodegen(output.root_tx)
         if protected:
@@ -88,7 +88,7 @@ class Frame:
         if effects:
             operands = {slot: item for effect in effects for slot, item in effect.recipe.operands.items()}
             steps = [(effect.key, effect.recipe.make) for effect in effects]
-            self._call(codegen, functools.partial(_perform, list(operands), steps), list(operands.values()))
+            self._call(codegen, functools.partial(perform, list(operands), steps), list(operands.values()))
             codegen.append_output(_op("POP_TOP"))
 
     def _call(self, codegen: Any, function: Callable[..., Any], args: Sequence[Variable] = ()) -> None:
@@ -134,7 +134,7 @@ def _try(start: Any, end: Any, handler: Any) -> list[Any]:
     return [start]
 
 
-def _perform(slots: list[object], steps: list[tuple[object, Any]], run: Run, *values: Any) -> None:
+def perform(slots: list[object], steps: list[tuple[object, Any]], run: Run, *values: Any) -> None:
     run.update(zip(slots, values, strict=True))
     for key, make in steps:
         run[key] = make(run)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -44,6 +45,8 @@ class Ledger:
     """What one trace has recorded."""
 
     effects: list[Effect] = field(default_factory=list)
+    prelude: list[Effect] = field(default_factory=list)
+    """Those that come before the others, and belong to no branch."""
     locks: list[tuple[Variable, Callable[[], bool]]] = field(default_factory=list)
     """Each lock that the frame takes, and whether it is to be released at the end."""
     checks: list[Callable[[], None]] = field(default_factory=list)
@@ -181,34 +184,72 @@ def arm(tx: Tracer) -> Iterator[list[Effect]]:
         del book.effects[start:]
 
 
-def resume(tx: Tracer, found: list[Effect], predicate: Variable, taken: bool) -> None:
+def resume(
+    tx: Tracer, found: list[Effect], predicate: Variable, taken: bool, outputs: dict[object, Variable]
+) -> None:
     """Record an arm's effects for the calls on which `bool(predicate) == taken`.
 
-    First replace each of their `recipe.operands` that the arm computed by an output of the conditional.
+    `outputs` holds, by slot, the conditional's output for each operand that the arm computed.
     """
-    condition = recipes.operand(predicate)
+    condition = recipes.snapshot(tx, predicate)
     holds = condition.make
     for effect in found:
 
         def make(run: Run, make: Any = effect.recipe.make) -> Any:
             return make(run) if bool(holds(run)) == taken else None
 
-        recipe = Recipe(make, {**effect.recipe.operands, **condition.operands})
-        ledger(tx).effects.append(replace(effect, recipe=recipe, early=False))
+        operands = {slot: outputs.get(slot, item) for slot, item in effect.recipe.operands.items()}
+        ledger(tx).effects.append(replace(effect, recipe=Recipe(make, operands | condition.operands)))
+
+
+def before_failure(tx: Tracer, more: list[Effect]) -> tuple[list[Variable], Callable[[list[Any]], None]]:
+    """For an operator that raises on purpose here, after the effects so far and then `more`.
+
+    Returns the graph's values that those need, and a function that performs them, given these values.
+    """
+    book = ledger(tx)
+    owed = [effect for effect in (*book.effects, *more) if not effect.early]
+    if not owed:
+        return [], lambda values: None
+    operands = {slot: item for effect in owed for slot, item in effect.recipe.operands.items()}
+    in_graph = {slot: item for slot, item in operands.items() if not _is_at_hand(item)}
+    steps, slots = [(effect.key, effect.recipe.make) for effect in owed], list(in_graph)
+    current = threading.local()
+
+    def publish(run: Run) -> None:
+        current.run = run
+        at_exit(run, vars(current).clear)
+
+    def perform(values: list[Any]) -> None:
+        effect_code.perform(
+            slots, [step for step in steps if step[0] not in current.run], current.run, *values
+        )
+
+    at_hand = {slot: item for slot, item in operands.items() if slot not in in_graph}
+    record_early(tx, Recipe(publish, at_hand)).cleans_up = True
+    return list(in_graph.values()), perform
 
 
 def is_at_hand(recipe: Recipe) -> bool:
     """Whether it needs nothing from the graph."""
+    return all(map(_is_at_hand, recipe.operands.values()))
+
+
+def _is_at_hand(item: Variable) -> bool:
     tensor = torch._dynamo.variables.TensorVariable
-    return all(
-        objects.is_lazy(item) or (item.source is not None and not isinstance(item, tensor))
-        for item in recipe.operands.values()
-    )
+    return objects.is_lazy(item) or (item.source is not None and not isinstance(item, tensor))
+
+
+def record_early(tx: Tracer, recipe: Recipe) -> Effect:
+    """Make `recipe` before the graph on every call, whichever branches are taken."""
+    ledger(tx).prelude.append(effect := Effect(recipe, early=True, quiet=True))
+    return effect
 
 
 def updated_inputs(tx: Tracer) -> list[Any]:
     """The real tensors that the graph updates in place."""
-    return [arg.example for arg in tx.output.graphargs if getattr(arg.fake_tensor, "_version", 0)]
+    inputs = filter(None, (node.meta.get("grapharg") for node in tx.output.root_tracer.graph.nodes))
+    return [arg.example for arg in inputs if getattr(arg.fake_tensor, "_version", 0)]
 
 
 def _check_tensors(tx: Tracer, what: str, passed: tuple[Any, ...]) -> None:
@@ -229,7 +270,7 @@ def install() -> Iterator[Undo]:
             return stock(*args, **kwargs)
         for check in book.checks:
             check()
-        if not (book.effects or book.locks or book.wanted):
+        if not (book.effects or book.prelude or book.locks or book.wanted):
             return stock(*args, **kwargs)
         book.code = effect_code.Frame(args[0] if args else kwargs["tx"], book)
         with book.code.around():
@@ -249,5 +290,6 @@ def install() -> Iterator[Undo]:
         finally:
             tx.stack.pop()
 
+    yield wrap(dynamo.variables.misc.StringFormatVariable, "__init__", recipes.note_format)
     yield wrap(dynamo.output_graph.OutputGraph, "compile_subgraph", finish)
     yield wrap(dynamo.side_effects.SideEffects, "prune_dead_object_new", keep_alive)

@@ -77,7 +77,7 @@ def snapshot(tx: Tracer, variable: Variable) -> Recipe:
     if isinstance(variable, kinds.TensorVariable):
         return _tensor(tx, variable)
     if isinstance(variable, kinds.misc.StringFormatVariable):
-        return of_call(tx, variable.format_string.format, variable.sym_args, variable.sym_kwargs)
+        return _formatted(tx, variable)
     if isinstance(variable, kinds.ConstantVariable):
         return fixed(variable.as_python_constant())
     if (value := objects.tracked(tx, variable)) is not objects.UNKNOWN and _can_share(tx, value):
@@ -103,6 +103,46 @@ def kind_of(variable: Variable) -> type:
         return vars(variable.realize()).get("exc_type") or variable.python_type()
     except NotImplementedError:
         return object
+
+
+def note_format(stock: Any, text: Variable, args: Any, kwargs: Any) -> None:
+    """Wraps the constructor of Dynamo's f-strings, which keep their tensors and not the tensors' values."""
+    stock(*args, **kwargs)
+    fields = [field.unwrap() for field in (*text.sym_args, *text.sym_kwargs.values())]
+    tx = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if tx is not None and any(map(_is_tensor, fields)):
+        then = {
+            id(field): (field.clone(), variables.example(field)._version)
+            for field in fields
+            if _is_tensor(field)
+        }
+        last = next(iter(reversed(tx.output.graph.nodes)), None)
+        vars(tx.output).setdefault("_polyfills_formats", {})[id(text)] = text, last, then
+
+
+def _is_tensor(variable: Variable) -> bool:
+    return type(variable) is torch._dynamo.variables.TensorVariable
+
+
+def _formatted(tx: Tracer, text: Variable) -> Recipe:
+    _, last, then = getattr(tx.output, "_polyfills_formats", {}).get(id(text), (text, None, {}))
+
+    def as_then(field: Variable) -> Recipe:
+        old, version = then.get(id(field.unwrap()), (None, 0))
+        if old is None or variables.example(old)._version == version:
+            return snapshot(tx, field)
+        if last.graph is not tx.output.graph:
+            variables.decline(
+                "a tensor is updated between its f-string and this use of the text. Use it at once."
+            )
+        after = last.next
+        while after.op == "placeholder":
+            after = after.next
+        with last.graph.inserting_before(after):
+            return snapshot(tx, old)
+
+    named = {name: as_then(field) for name, field in text.sym_kwargs.items()}
+    return call(text.format_string.format, *map(as_then, text.sym_args), **named)
 
 
 def _can_share(tx: Tracer, value: Any) -> bool:

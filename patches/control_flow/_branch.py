@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import effects, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _aliases, _raising, _relations, _subgraph, _symbols
@@ -37,14 +37,20 @@ Later = Callable[[], Variable]
 
 def branch(tx: Tracer, site: Hashable, test: Predicate, then: Body, otherwise: Body) -> None:
     """An arm that raises becomes a check, and the other arm then simply follows it."""
-    first = Region(tx, site).trace(then, test.symbolic)
+    first = _arm(tx, site, then, test)
     if first.raised is not None:
         return _guard(tx, test, first, otherwise)
     opposite = test.negated()
-    second = Region(tx, site).trace(otherwise, opposite.symbolic)
+    second = _arm(tx, site, otherwise, opposite)
     if second.raised is not None:
         return _guard(tx, opposite, second, then)
     Join(tx, test, [first, second]).run()
+
+
+def _arm(tx: Tracer, site: Hashable, body: Body, test: Predicate) -> Region:
+    region = Region(tx, site)
+    with effects.arm(tx) as region.effects:
+        return region.trace(body, test.symbolic)
 
 
 def _guard(tx: Tracer, test: Predicate, arm: Region, rest: Body) -> None:
@@ -79,6 +85,7 @@ class Join:
         written = _subgraph.written_tensors(arms)
         writes = [self._add(outer, outer) for outer in written]
         stores = [self._plan(slot) for slot in {**arms[0].changes, **arms[1].changes}]
+        stores += [self._plan_effects(side) for side, arm in enumerate(arms) if arm.effects]
         identities, gradients = self._identities(), self._gradients([*writes, *self.tensors])
         tokens = [_relations.token(tx, arm) for arm in arms]
         if any(tokens):
@@ -121,6 +128,19 @@ class Join:
         later = {path: self._leaf(*pair) for path, pair in found.items()}
         return lambda: slot.write(
             tx, rebuild(tx, first, {path: get() for path, get in later.items()}, second)
+        )
+
+    def _plan_effects(self, side: int) -> Callable[[], None]:
+        """An arm's effects happen after the graph, on values that leave the branch as further outputs."""
+        arm = self.arms[side]
+        later = {
+            slot: self._leaf(*(Nothing(), value) if side else (value, Nothing()))
+            for effect in arm.effects
+            for slot, value in effect.recipe.operands.items()
+            if arm.owns(value)
+        }
+        return lambda: effects.resume(
+            self.tx, arm.effects, self.test.tensor, not side, {slot: get() for slot, get in later.items()}
         )
 
     def _leaf(self, first: Variable, second: Variable) -> Later:

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo import variables as kinds
 
+from dynamo_polyfills.hooks import effects as ordered_effects
 from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
@@ -89,7 +90,13 @@ class Pending:
         if self.export:
             self.text = " ".join(map(_outline, arm.raised.args))  # type: ignore[union-attr]
         else:
-            self.make = self._exception(arm.raised)
+            self.make = self._after_effects(arm, self._exception(arm.raised))
+
+    def _after_effects(self, arm: Region, make: Maker) -> Maker:
+        """What was logged or printed on the way here would otherwise wait for the end of the graph."""
+        operands, perform = ordered_effects.before_failure(self.tx, arm.effects)
+        given, arm.effects = self._all(operands), []
+        return lambda values: (perform(given(values)), make(values))[1]
 
     def _check_nothing_is_lost(self, arm: Region) -> None:
         place = "the `raise` at {}:{} depends on tensor values".format(*self.where)

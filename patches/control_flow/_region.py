@@ -11,7 +11,7 @@ import torch
 from torch._dynamo import current_scope_id
 from torch.fx import Node, Proxy
 
-from dynamo_polyfills.hooks import retry
+from dynamo_polyfills.hooks import effects, retry
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _aliases, _symbols
@@ -55,6 +55,8 @@ class Region:
         self.draws = ""
         """An operator in it that draws random numbers."""
         self.outputs: list[Node] = []
+        self.effects: list[effects.Effect] = []
+        """Those of a branch's arm. A loop's body may have none."""
         self.stand_ins = _symbols.StandIns(tx)
         self.journal = Journal(tx)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import effects, objects, recipes, variables
+from dynamo_polyfills.hooks import calls, effects, objects, recipes, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 _MOST_OUTCOMES = 6
@@ -30,17 +30,44 @@ class Draw:
     effect: effects.Effect
 
     def as_input(self, part: Callable[[Any], Any]) -> Variable:
-        """A number of the outcome as an input of the graph. Dynamo fetches it after the early effects."""
-        output, mailbox, example = self.tx.output, threading.local(), part(self.example)
-        post = recipes.call(
-            lambda drawn: setattr(mailbox, "number", type(example)(part(drawn))), self.effect.result()
-        )
-        effects.ledger(self.tx).effects.append(effects.Effect(post, early=True, quiet=True))
-        source = torch._dynamo.source.RandomValueSource(len(output.random_calls))
-        output.random_calls.append((lambda: mailbox.number, [], {}))
-        return torch._dynamo.variables.builder.VariableBuilder(self.tx, source).wrap_unspecialized_primitive(
-            example
-        )
+        """A number that is a part of the outcome."""
+        return _input(self.tx, recipes.call(part, self.effect.result()), part(self.example))
+
+
+def _input(tx: Tracer, recipe: recipes.Recipe, example: Any) -> Variable:
+    """A number as an input of the graph. Dynamo fetches it after the early effects."""
+    mailbox, kind = threading.local(), type(example)
+    effects.record_early(tx, recipes.call(lambda number: setattr(mailbox, "number", kind(number)), recipe))
+    source = torch._dynamo.source.RandomValueSource(len(tx.output.random_calls))
+    tx.output.random_calls.append((lambda: mailbox.number, [], {}))
+    variable = torch._dynamo.variables.builder.VariableBuilder(tx, source).wrap_unspecialized_primitive(
+        example
+    )
+    effects.ledger(tx).notes.setdefault(Draw, {})[id(variable)] = variable, recipe, example
+    return variable
+
+
+def compute(call: calls.Call) -> Variable | None:
+    """Arithmetic on drawn numbers alone stays in Python, since the graph would do it on tensors."""
+    drawn = effects.ledger(call.tx).notes.get(Draw)
+    if not drawn or call.kwargs or effects.nesting(call.tx) or not any(id(arg) in drawn for arg in call.args):
+        return None
+    parts, examples = [], []
+    for arg in call.args:
+        if id(arg) in drawn:
+            _, recipe, example = drawn[id(arg)]
+        elif recipes.kind_of(arg) in (int, float, bool) and arg.is_python_constant():
+            recipe = recipes.fixed(example := arg.as_python_constant())
+        else:
+            return None
+        parts.append(recipe)
+        examples.append(example)
+    if call.function in (min, max) and len(set(map(type, examples))) > 1:
+        return None  # The result's type would depend on the draw.
+    try:
+        return _input(call.tx, recipes.call(call.function, *parts), call.function(*examples))
+    except (ArithmeticError, TypeError):
+        return None
 
 
 @dataclass
@@ -122,9 +149,7 @@ class Generator:
                 raise RuntimeError("another thread drew from this random generator during the compiled call")
 
         objects.guard_that(self.variable.source, comes, "is about to draw another outcome")
-        effects.ledger(self.tx).effects.append(
-            effects.Effect(recipes.call(confirm, draw.effect.result()), True, True)
-        )
+        effects.record_early(self.tx, recipes.call(confirm, draw.effect.result()))
 
     def _known(self, arg: Variable) -> Any:
         kinds = torch._dynamo.variables
@@ -144,12 +169,9 @@ class Generator:
         return variables.known(arg)
 
     def _record(self, function: Callable[..., Any], *more: recipes.Recipe) -> effects.Effect:
-        book = effects.ledger(self.tx)
-        if book.arms and effects.nesting(self.tx):
+        if effects.ledger(self.tx).arms:
             variables.decline("a draw inside a branch would be made on both paths. Draw before the branch.")
-        recipe = recipes.call(function, recipes.operand(self.variable), *more)
-        book.effects.append(effect := effects.Effect(recipe, early=True, quiet=True))
-        return effect
+        return effects.record_early(self.tx, recipes.call(function, recipes.operand(self.variable), *more))
 
 
 def _copy(real: random.Random) -> random.Random:

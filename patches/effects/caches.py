@@ -193,7 +193,7 @@ def _read(call: _Call) -> Variable:
         variables.decline(
             f"this cached function raises {error!r}, which is not cached. Handle that inside it."
         )
-    effects.ledger(tx).effects.append(effects.Effect(recipes.call(entry.use), early=True, quiet=True))
+    effects.record_early(tx, recipes.call(entry.use))
     return objects.read(tx, entry)
 
 

@@ -21,10 +21,16 @@ from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
 
-from ._draws import Draw, Generator
+from ._draws import Draw, Generator, compute
 
 _NUMBERS = {"random", "uniform", "triangular", "gauss", "randint", "randrange", "getrandbits"}
 _NUMBERS |= {name for name in dir(random.Random) if name.endswith("variate")}
+_STOCK = ("random", "uniform", "randint", "randrange")
+_OPERATORS = [
+    getattr(operator, prefix + name)
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod")
+    for prefix in ("", "i")
+]
 _POPULATION = {"choice": "seq", "choices": "population", "sample": "population", "shuffle": "x"}
 
 
@@ -133,6 +139,10 @@ def _method(call: calls.Call) -> Variable | None:
     if variables.is_export(call.tx) or type(real) not in (random.Random, random.SystemRandom):
         return None
     generator = Generator.of(call.tx, call.args[0], real)
+    is_draw = name in _NUMBERS or name in _POPULATION
+    if is_draw and name not in _STOCK and not (generator.is_seeded or effects.is_whole(call.tx)):
+        # Dynamo fails on some uses of a drawn number where it should break the graph.
+        variables.decline(f"random.{name} runs outside the graph unless fullgraph=True is given.")
     if name in _NUMBERS:
         return _number(generator, call)
     if name in _POPULATION:
@@ -169,6 +179,8 @@ def _construct(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
 def apply() -> Iterator[Undo]:
     yield effects.install()
     yield methods.intercept(random.Random, {*_NUMBERS, *_POPULATION, "seed", "getstate", "setstate"}, _method)
+    for function in (*_OPERATORS, int, float, round, abs, min, max):
+        yield calls.intercept(function, compute, lazy=True)
     yield calls.intercept(operator.getitem, _index, lazy=True)
     yield wrap(torch._dynamo.variables.misc.RandomClassVariable, "call_function", _construct)
 

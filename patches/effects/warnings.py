@@ -182,7 +182,7 @@ def probe() -> None:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             result = wrap(step)(torch.ones(2))
-        return result, [warning.lineno for warning in caught if warning.category is BytesWarning]
+        return result, [str(warning.message) for warning in caught if warning.category is BytesWarning]
 
     assert_scenario(scenario)
 
