@@ -15,6 +15,8 @@ from torch._dynamo import variables as kinds
 from torch._dynamo.source import TorchFunctionModeStackSource
 from torch._dynamo.variables import torch_function
 from torch._dynamo.variables.ctx_manager import GenericContextWrappingVariable
+from torch._higher_order_ops.flex_attention import TransformGetItemToIndex
+from torch.utils import _pytree as pytree
 
 from dynamo_polyfills import activity
 from dynamo_polyfills.hooks import variables
@@ -124,6 +126,8 @@ def _to_mode(tx: Tracer, offer: _Offer) -> Variable:
         handler = inspect.getattr_static(mode.python_type(), "__torch_function__")
         if not inspect.isfunction(handler):
             variables.decline("a function mode's `__torch_function__` must be a plain method")
+        if handler is TransformGetItemToIndex.__torch_function__:
+            handler = _index_without_item
         result = variables.inline(tx, handler, [mode, *handler_args])
         if result.is_python_constant() and result.as_python_constant() is NotImplemented:
             variables.decline("the function mode returned NotImplemented. Return `func(*args, **kwargs)`")
@@ -131,3 +135,12 @@ def _to_mode(tx: Tracer, offer: _Offer) -> Variable:
     finally:
         _offer.reset(token)
         stack.append(mode)
+
+
+def _index_without_item(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Does the work of the mode in `create_block_mask`, whose own code lies in a file that Dynamo skips."""
+    if func != torch.Tensor.__getitem__:
+        return func(*args, **kwargs)
+    indices = pytree.tree_leaves(args[1])
+    only_tensors = all(isinstance(index, torch.Tensor) for index in indices)
+    return torch.ops.aten.index(args[0], indices) if only_tensors else func(*args, **kwargs)

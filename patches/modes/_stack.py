@@ -78,7 +78,7 @@ def _listed() -> dict[int, Any]:
 
 @functools.cache
 def as_method(op: Callable[..., Any], tensors: tuple[bool, ...]) -> tuple[Any, str, list[int]] | None:
-    """The tensor method that an operator turns into, its name, and the order in which it gets the operands."""
+    """The tensor method that an operator turns into, its name, and the order of its operands."""
     if (
         not any(tensors)
         or op in (operator.not_, operator.length_hint)

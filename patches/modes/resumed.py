@@ -1,4 +1,4 @@
-"""After a graph break in its block, a function mode is applied twice: in the trace, and to the running graph."""
+"""After a graph break in its block, a function mode is applied twice: when traced, and when run."""
 
 from __future__ import annotations
 
