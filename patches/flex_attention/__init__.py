@@ -1,0 +1,1 @@
+"""Block masks that are built inside compiled code."""
