@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import sys
 import traceback
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import wrapt
 
@@ -67,3 +68,22 @@ def on_graph_break(listener: Callable[[str, list[traceback.FrameSummary]], None]
 
     wrapt.register_post_import_hook(install, "torch._dynamo")
     return undo
+
+
+def memory(tx: Any) -> dict[str, Any]:
+    """A dict that lasts across the attempts to trace one frame."""
+    return vars(tx.speculation_log).setdefault("polyfills", {})
+
+
+def trace_again(tx: Any, reason: str) -> NoReturn:
+    """Start the frame anew. Note in `memory` first what is to go differently."""
+    import torch
+
+    tx.speculation_log.clear()
+    raise torch._dynamo.exc.RestartAnalysis(restart_reason=f"dynamo-polyfills: {reason}")
+
+
+def is_library(module: str | None) -> bool:
+    """Whether a module, given by name, is part of torch or of the standard library."""
+    package = (module or "").partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names

@@ -11,7 +11,7 @@ from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_same
 
-from . import _broadcast
+from . import _broadcast, ragged_lengths
 
 
 def _scatter_blocks(num_blocks_in_row: torch.Tensor, col_indices: torch.Tensor) -> torch.Tensor:
@@ -46,6 +46,7 @@ def apply() -> Iterator[Undo]:
     yield calls.intercept(flex_attention.create_mask, _create_mask)
     yield calls.intercept(_broadcast.over_grid, _broadcast.trace_over_grid)
     yield calls.intercept(_broadcast.fixed, _broadcast.trace_fixed)
+    yield from ragged_lengths.tracing_hooks()
 
 
 def probe() -> None:

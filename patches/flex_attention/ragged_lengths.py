@@ -164,10 +164,7 @@ PATCH = Patch(
     torch="2.5",
     native="2.6-2.16",
     mends="eager",
-    targets=(
-        "torch._dynamo",
-        "torch.nn.attention.flex_attention",
-    ),
+    targets=("torch.nn.attention.flex_attention",),
     apply=apply,
     probe=probe,
 )

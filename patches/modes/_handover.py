@@ -21,7 +21,7 @@ from torch._dynamo.source import GetItemSource, SyntheticLocalSource
 from torch._dynamo.variables.builder import GraphArg
 
 from dynamo_polyfills import releases
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import frames, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _reach
@@ -39,12 +39,7 @@ class Lessons:
 
     @staticmethod
     def of(tx: Tracer) -> Lessons:
-        return vars(tx.speculation_log).setdefault("polyfills_modes", Lessons())
-
-
-def trace_again(tx: Tracer) -> NoReturn:
-    tx.speculation_log.clear()
-    raise torch._dynamo.exc.RestartAnalysis(restart_reason="dynamo-polyfills: a dispatch mode is entered")
+        return frames.memory(tx).setdefault("modes", Lessons())
 
 
 class Slots:
@@ -114,7 +109,9 @@ class Handover:
         stores = self.effects.store_attr_mutations
         # Older releases key the stores by the record of how the variable is tracked.
         keys = [variable, *map(vars(variable).get, ("mutable_local", "mutation_type"))]
-        pending = next((stores.pop(key) for key in keys if any(key is known for known in stores)), {})
+        pending: dict[str, Variable] = next(
+            (stores.pop(key) for key in keys if any(key is known for known in stores)), {}
+        )
         return self._call(lambda *values: dict(zip(pending, values, strict=True)), list(pending.values()))
 
     def _call(self, function: Callable[..., Any], args: Sequence[Variable]) -> Recipe:
@@ -132,10 +129,9 @@ class Handover:
         containers, names = set(reach.containers), set(reach.rebound)
         reach.add(real)
         loaded = {_reach.name_of(guard.originating_source) for guard in self.tx.output.guards}
-        if (reach.containers.keys() - containers) & self.effects.id_to_variable.keys():
-            trace_again(self.tx)
-        if (reach.rebound.keys() - names) & loaded:
-            trace_again(self.tx)
+        is_tracked = (reach.containers.keys() - containers) & self.effects.id_to_variable.keys()
+        if is_tracked or (reach.rebound.keys() - names) & loaded:
+            frames.trace_again(self.tx, "a dispatch mode shares state with the region")
 
     def _real(self, variable: Variable) -> Any:
         tracked = (

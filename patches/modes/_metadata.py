@@ -42,7 +42,9 @@ def _evaluator(numbers: Any, symbols: list[Node]) -> Callable[..., tuple[int | N
 
     @functools.lru_cache(256)
     def evaluate(*values: int) -> tuple[int | None, ...]:
-        known = [e if type(e) is int else e.subs(dict(zip(names, values, strict=True))) for e in expressions]
+        known: list[Any] = [
+            e if type(e) is int else e.subs(dict(zip(names, values, strict=True))) for e in expressions
+        ]
         return tuple(int(e) if type(e) is int or e.is_number else None for e in known)
 
     return evaluate

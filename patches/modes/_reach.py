@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import dis
 import functools
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from dynamo_polyfills.hooks.frames import is_library
 
 CONTAINERS = (list, dict, set, collections.deque)
 CELL = "cell_contents"
@@ -70,14 +71,14 @@ class Reach:
             yield value.__func__
         elif isinstance(value, types.FunctionType):
             yield vars(value).get("__wrapped__")
-            if not _is_library(value.__globals__.get("__name__")):
+            if not is_library(value.__globals__.get("__name__")):
                 yield from self._names_in(value)
         elif isinstance(value, type):
-            if not _is_library(value.__module__):
+            if not is_library(value.__module__):
                 self._holders.append(value)
                 yield from (*value.__bases__, *map(vars(value).get, _ENTRY_POINTS))
         elif hasattr(value, "__dict__") and not isinstance(value, (torch.Tensor, types.ModuleType)):
-            if isinstance(value, _TRANSPARENT) or not _is_library(type(value).__module__):
+            if isinstance(value, _TRANSPARENT) or not is_library(type(value).__module__):
                 self._holders.append(value)
                 yield type(value)
 
@@ -108,10 +109,6 @@ def name_of(source: Any) -> str:
     """The last name in one of Dynamo's sources."""
     names = (getattr(source, field, None) for field in ("member", "global_name", "local_name", "index"))
     return next((name for name in names if isinstance(name, str)), "")
-
-
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in {"torch", *sys.stdlib_module_names}
 
 
 def _content(cell: types.CellType) -> Any:

@@ -10,11 +10,11 @@ import torch
 from torch._dynamo import variables as kinds
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dynamo_polyfills.hooks import cache_keys, variables
+from dynamo_polyfills.hooks import cache_keys, frames, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _split
-from ._handover import Handover, Lessons, Slots, trace_again, with_attributes
+from ._handover import Handover, Lessons, Slots, with_attributes
 from ._sealed import Sealed, seal
 
 _RUN_LIKE_EAGER = ("autograd_function_apply", "tag_activation_checkpoint")
@@ -54,7 +54,7 @@ class Region:
         self._mark(handover, make_mode, 0)
         return Sealed(kind, home)
 
-    def enter(self, tx: Tracer, mode: Variable, base: type | None = None) -> Variable:
+    def enter(self, tx: Tracer, mode: Variable, base: Any = None) -> Variable:
         """Enter a mode through the methods of `base`, or else its own."""
         kind = base or mode.python_type()
         handover, result = Handover(tx, self.slots), self.slots.new()
@@ -96,7 +96,7 @@ class Region:
         return any(mode.python_type().__enter__ is not TorchDispatchMode.__enter__ for mode, _ in self.open)
 
     def run_global_hooks(self, tx: Tracer, table: str, module: Variable, *values: Variable) -> None:
-        """Call the hooks in one of `torch.nn`'s global tables that were registered since the trace."""
+        """Call the hooks in one of `torch.nn`'s global tables that the trace has not seen."""
         if module.source is None or tx.output.current_tracer.parent is not None:
             variables.decline(
                 "the dispatch mode may watch modules, and this one is made in the region or called inside a "
@@ -139,8 +139,8 @@ class Region:
             if variable.source is not None and effects.has_pending_mutation(variable):
                 if stale := [name for name in names if effects.has_pending_mutation_of_attr(variable, name)]:
                     variables.decline(
-                        f"the region assigns to `{stale[0]}`, which a dispatch mode uses before compiled code "
-                        "makes the assignment. Assign to it outside the region"
+                        f"the region assigns to `{stale[0]}`, which a dispatch mode uses before compiled "
+                        "code makes the assignment. Assign to it outside the region"
                     )
 
     def _mark(self, handover: Handover, action: Callable[..., None], depth_change: int) -> torch.fx.Node:
@@ -157,7 +157,7 @@ def construct_at_run_time(tx: Tracer, kind: type, error: Any) -> None:
         raise error
     error.remove_from_stats()
     deferred.add(kind)
-    trace_again(tx)
+    frames.trace_again(tx, "a dispatch mode is made at run time")
 
 
 def _is_flop_counter(kind: Any) -> bool:
@@ -185,6 +185,6 @@ def _refuse_unless_eager_runs_it(node: torch.fx.Node) -> None:
         is_foreign = str(target).startswith(f"{cache_keys.NAMESPACE}.")
     if is_foreign:
         variables.decline(
-            f"a dispatch mode would see `{target}`, which stands for Python code that it does not see in eager "
-            "mode. Move that code out of the mode's block"
+            f"a dispatch mode would see `{target}`, which stands for Python code that it does not see in "
+            "eager mode. Move that code out of the mode's block"
         )

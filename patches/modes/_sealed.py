@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from typing import Any, NoReturn
 
 from torch._dynamo.variables import LambdaVariable, VariableTracker
@@ -52,8 +54,11 @@ class Sealed(VariableTracker):
 
 
 # The ways to look inside a variable differ by release, and their defaults answer as for a bare object.
-for _name in dir(VariableTracker):
-    if _name.endswith(("_impl", "hasattr", "unpack_var_sequence", "call_function", "next_variable")):
+_LOOKS_INSIDE = re.compile(
+    r"(sq|mp|nb|tp)_.*|.*(_impl|hasattr)|unpack_var_sequence|call_function|next_variable"
+)
+for _name, _ in inspect.getmembers(VariableTracker, inspect.isfunction):
+    if _LOOKS_INSIDE.fullmatch(_name):
         setattr(Sealed, _name, Sealed.var_getattr if "getattr" in _name else Sealed.refuse)
 
 

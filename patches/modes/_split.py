@@ -217,7 +217,7 @@ def _outline(module: GraphModule, stretch: list[Node]) -> _Piece:
 
 
 class _Compiler(PropagateUnbackedSymInts):
-    """Runs the graph on fake tensors, so that each piece is compiled for the inputs and state that it meets."""
+    """Runs the graph on fake tensors, to compile each piece for the inputs and state that it meets."""
 
     def __init__(self, module: GraphModule, backend: Callable[..., Any]) -> None:
         super().__init__(module)

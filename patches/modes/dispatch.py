@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import calls, with_blocks
+from dynamo_polyfills.hooks import calls, frames, with_blocks
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -24,7 +24,7 @@ def _takes(tx: Tracer, kind: Any) -> bool:
     if not isinstance(kind, type) or not tx.output.root_tx.one_graph:
         return False
     if issubclass(kind, TorchDispatchMode):
-        return not kind.is_infra_mode()  # Fake and proxy modes replace the tensors themselves.
+        return not cast(Any, kind).is_infra_mode()  # Fake and proxy modes replace the tensors themselves.
     counters = sys.modules.get("torch.utils.flop_counter")
     return counters is not None and issubclass(kind, counters.FlopCounterMode)
 
@@ -74,7 +74,7 @@ def _construct(stock: Any, kind: Variable, args: Any, kwargs: Any) -> Variable:
 
 
 def _load(stock: Any, builder: Any, args: Any, kwargs: Any) -> Variable:
-    lessons = vars(builder.tx.speculation_log).get("polyfills_modes")
+    lessons = frames.memory(builder.tx).get("modes")
     if lessons is None or not lessons.reach.covers(builder.source, args[0]):
         return stock(*args, **kwargs)
     from ._sealed import Sealed

@@ -20,7 +20,8 @@ from ._samples import Shift
 def _call_mode(stock: Any, state: Any, args: Any, kwargs: Any) -> Any:
     tx, function, types, operands, keywords = args
     kinds = torch._dynamo.variables
-    if tx.export and type(function) is kinds.BuiltinVariable and _stack.has_own_mode_on_top(tx):
+    is_operator = getattr(vars(function).get("fn"), "__module__", None) == "_operator"
+    if tx.export and is_operator and _stack.has_own_mode_on_top(tx):
         tensors = tuple(isinstance(operand, kinds.TensorVariable) for operand in operands)
         if _stack.is_users(state.mode_stack[-1].python_type()) and (
             seen := _stack.as_method(function.fn, tensors)

@@ -48,6 +48,7 @@ def test_document_masks(length):
     assert_same(mask.to_dense()[0, 0].bool(), touched_blocks(mask_mod, length))
 
 
+@pytest.mark.slow
 def test_combined_masks_and_other_block_sizes():
     mask_mod = flex.and_masks(documents(330, 90), lambda b, h, q, kv: q - kv < 50 + h)
     assert_like_eager(compiled(), mask_mod, 2, 2, 200, 330, BLOCK_SIZE=(64, 32))

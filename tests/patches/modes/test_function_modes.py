@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
+from dynamo_polyfills import releases
 from dynamo_polyfills.probing import assert_compiles, assert_exports, assert_scenario
 
 X = torch.tensor([0.5, 1.0, 2.0])
@@ -144,11 +145,14 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("call", CALLS)
 def test_a_mode_sees_what_it_sees_in_eager(call):
+    if call in ("reflected", "power") and releases.current() == (2, 15):
+        pytest.skip("this release traces `__name__` of any wrapped function as that of its wrapper")
+
     def program(x):
         with Names() as mode:
-            y = call(x)
+            y = CALLS[call](x)
         return y, mode.seen
 
     assert_compiles(program, (X,))
