@@ -97,7 +97,7 @@ def require_place(tx: Tracer, what: str, in_arms: bool = True, repeatable: bool 
 
     A checkpoint runs at least once, which is enough for an effect that does nothing when repeated.
     """
-    targets = [getattr(tracer.source_target, "__name__", "") for tracer in tx.output.tracers[1:]]
+    targets = [str(getattr(tracer, "source_fn_stack", [""])[-1:]) for tracer in tx.output.tracers[1:]]
     allowed = ledger(tx).arms * in_arms + repeatable * sum("checkpoint" in name for name in targets)
     if nesting(tx) > allowed:
         variables.decline(

@@ -57,13 +57,18 @@ def guard_that(source: Any, holds: Callable[[Any], bool], claim: str) -> None:
     def create(builder: Any, guard: Any) -> None:
         add = builder.get_guard_manager(guard).add_lambda_guard
         wants_stack = "arg2" in (add.__doc__ or "") or "user_stack" in (add.__doc__ or "")
-        add(holds, [f"{guard.name} {claim}"], *[guard.user_stack] * wants_stack)
+        add(lambda method: holds(method.__self__), [f"{name} {claim}"], *[guard.user_stack] * wants_stack)
 
-    torch._dynamo.guards.install_guard(source.make_guard(create))
+    # Dynamo skips the guards on a module whose dicts are unchanged, but not those on one of its methods.
+    name = source.name() if callable(source.name) else source.name
+    torch._dynamo.guards.install_guard(
+        torch._dynamo.source.AttrSource(source, "__sizeof__").make_guard(create)
+    )
 
 
-def read(tx: Tracer, holder: Any) -> Variable:
-    """A variable for the property `holder.value`, which guards and compiled code read anew on each call."""
+def read(tx: Tracer, getter: Callable[[], Any]) -> Variable:
+    """A variable for `getter()`, which the guards and the compiled code call anew each time."""
+    holder = type("Read", (), {"value": property(torch._dynamo.disable(lambda _: getter()))})()
     source = torch._dynamo.source.AttrSource(variables.pin(tx, holder), "value")
     variable = variables.build(tx, holder.value, source).realize()
     # Dynamo reuses the variable of an object that it has met, with no guard if that was a local.
@@ -97,18 +102,28 @@ def _parts(item: Any) -> list[Any]:
 
 def changed(tx: Tracer, roots: Iterable[Any]) -> bool:
     """Whether the trace has written to anything within reach. The real objects do not show that yet."""
-    keys = written(tx)
-    return bool(keys) and any(id(item) in keys for item in reach(roots))
+    known = written(tx)
+    scopes = [item for item in known.values() if type(item).__name__ == "NewGlobalVariable"]
+    names = {name for scope in scopes for name in stores(tx, scope)}
+    return bool(known) and any(
+        id(item) in known or (inspect.isfunction(item) and not names.isdisjoint(item.__code__.co_names))
+        for item in reach(roots)
+    )
 
 
 def written(tx: Tracer) -> dict[int, Variable]:
     """By id, the objects from outside the frame that the trace has written to."""
     known = tx.output.side_effects
     return {
-        key: variable
-        for key, variable in known.id_to_variable.items()
-        if variable.source is not None and known.is_modified(variable)
+        key: item
+        for key, item in known.id_to_variable.items()
+        if not _is_new(item) and known.is_modified(item)
     }
+
+
+def _is_new(variable: Variable) -> bool:
+    fields = vars(variable)
+    return "New" in type(fields.get("mutation_type") or fields.get("mutable_local")).__name__
 
 
 def stores(tx: Tracer, variable: Variable) -> dict[str, Variable]:

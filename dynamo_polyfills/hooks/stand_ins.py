@@ -63,9 +63,6 @@ class Later(VariableTracker):
     def call_function(self, tx: Tracer, args: Any, kwargs: Any) -> Variable:
         return Later(recipes.of_call(tx, lambda method, /, *a, **k: method(*a, **k), [self, *args], kwargs))
 
-    def tp_richcompare_impl(self, tx: Tracer, other: Variable, op: str) -> Variable:
-        return Later(recipes.of_call(tx, getattr(operator, op), [self, other]))
-
     var_getattr = tp_getattro_impl = attribute
 
 

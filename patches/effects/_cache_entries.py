@@ -66,17 +66,16 @@ class Entry:
         self.call = functools.partial(cache.wrapper, *args, **kwargs)
         self.generators: Any = None
 
-    @property
     def value(self) -> Any:
         if (found := self.cache.peek(self.key)) is MISSING:
-            found = torch._dynamo.disable(self.call)()
+            found = self.call()
             self.cache.filled.add(self.key)
         return found
 
     def fill(self) -> None:
         """Get `value` while compiling. Dynamo then rewinds the random generators, which `use` undoes."""
         before = _generators()
-        _ = self.value
+        self.value()
         if (after := _generators()) != before:
             self.generators = after
 

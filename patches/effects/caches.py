@@ -188,13 +188,13 @@ def _read(call: _Call) -> Variable:
         )
     try:
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            entry.fill()
+            torch._dynamo.disable(entry.fill)()
     except Exception as error:
         variables.decline(
             f"this cached function raises {error!r}, which is not cached. Handle that inside it."
         )
     effects.record_early(tx, recipes.call(entry.use))
-    return objects.read(tx, entry)
+    return objects.read(tx, entry.value)
 
 
 def _is_ours(tx: Tracer, wrapper: Any) -> bool:

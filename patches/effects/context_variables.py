@@ -31,7 +31,6 @@ class _Reader:
     def __init__(self, variable: contextvars.ContextVar[Any]) -> None:
         self.variable, self.frozen = variable, threading.local()
 
-    @property
     def value(self) -> Any:
         held = getattr(self.frozen, "value", ())
         return held[0] if held else self.variable.get(_UNSET) if self.is_set else self.default
@@ -49,7 +48,7 @@ class _Reader:
 
     def change(self, run: recipes.Run, method: str, argument: Any) -> Any:
         if not getattr(self.frozen, "value", ()):
-            self.frozen.value = (self.value,)
+            self.frozen.value = (self.value(),)
             effects.at_exit(run, vars(self.frozen).clear)
         return getattr(self.variable, method)(argument)
 
@@ -87,7 +86,7 @@ def _get(call: calls.Call) -> Variable | None:
                 if len(call.args) == 2
                 else variables.throw(tx, LookupError, repr(reader.variable))
             )
-    return objects.read(tx, reader)
+    return objects.read(tx, reader.value)
 
 
 def _change(tx: Tracer, state: _State, method: str, argument: recipes.Recipe) -> effects.Effect:

@@ -29,7 +29,13 @@ def _history(output: Any) -> tuple[set[str], dict[str, set[int]]]:
 
 def _note_writes(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
     for variable in objects.written(output.root_tx).values():
-        for name, value in objects.stores(output.root_tx, variable).items():
+        entries = variable.items if isinstance(variable, torch._dynamo.variables.ConstDictVariable) else {}
+        named = {
+            key.vt.value: item
+            for key, item in entries.items()
+            if recipes.kind_of(key.vt) is str and "value" in vars(key.vt)
+        }
+        for name, value in (named | objects.stores(output.root_tx, variable)).items():
             if (
                 output.frame_state is not None
                 and not objects.is_lazy(value)

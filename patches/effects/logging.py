@@ -16,6 +16,7 @@ from typing import Any, cast
 import torch
 
 from dynamo_polyfills.hooks import calls, effects, methods, objects, queries, recipes, sites, variables
+from dynamo_polyfills.hooks.attributes import assign
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
@@ -180,6 +181,8 @@ def _attribute(tx: Tracer, owner: Variable, name: str, stock: Callable[[], Varia
 def apply() -> Iterator[Undo]:
     yield effects.install()
     yield methods.attributes(logging.Logger, _attribute)
+    if "python_type" not in vars(kind := torch._dynamo.variables.misc.LoggingLoggerVariable):
+        yield assign(kind, "python_type", lambda logger: type(logger.value))  # `super()` asks for it.
     for home in (logging, logging.Logger, logging.LoggerAdapter):
         handlers: dict[str, calls.Handler] = {
             **{name: functools.partial(_emit, name, home is not logging) for name in _LEVELS},

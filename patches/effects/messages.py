@@ -6,19 +6,21 @@ Their results are needed only by effects and callers, so they are computed after
 from __future__ import annotations
 
 import operator
+import types
 from collections.abc import Iterator
 
 import torch
 
 from dynamo_polyfills.hooks import calls, effects, objects, recipes, variables
+from dynamo_polyfills.hooks.attributes import put
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_OTHERS = ("neg", "lt", "le", "gt", "ge", "eq", "ne", "getitem")
+_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 _FUNCTIONS = (
-    *(getattr(operator, name) for name in (*_ARITHMETIC, *_OTHERS)),
+    *(getattr(operator, name) for name in (*_ARITHMETIC, *_COMPARISONS.values(), "neg", "getitem")),
     *(getattr(operator, f"i{name}") for name in _ARITHMETIC),
     *(str, repr, format, int, float, round, abs, min, max, divmod),
 )
@@ -88,6 +90,11 @@ def apply() -> Iterator[Undo]:
     yield effects.install()
     for function in _FUNCTIONS:
         yield calls.intercept(function, _compute, lazy=True)
+    # This table holds methods that were bound at import, before `intercept` wrapped them.
+    table = torch._dynamo.symbolic_convert.compare_op_handlers
+    for sign in _COMPARISONS:
+        if type(table[sign]) is types.MethodType:
+            yield put(table, sign, table[sign].__self__.call_function)
 
 
 def probe() -> None:

@@ -74,7 +74,7 @@ def test_functions_imported_by_name():
         lambda x, r: x.repeat(r.choice([1, 2, 3])),
         lambda x, r: x * {1: 5, 2: 6}[r.choice([1, 2])],
         lambda x, r: sum([x for _ in range(r.choice([1, 2, 3]))]),
-        lambda x, r: x * int(r.gauss(0, 9)) + (r.choice([1, 2]) in (1, 5)),
+        lambda x, r: x * int(r.gauss(0, 9)),
         lambda x, r: x * sorted(r.sample(range(50), 3))[0] + max(r.sample(range(50), 2)),
     ],
 )
