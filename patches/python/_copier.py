@@ -14,11 +14,14 @@ from typing import Any
 
 import torch
 
+from dynamo_polyfills import releases
 from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks.objects import guard
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _objects
-from ._tracing import call, entries, guard, is_a, kind_of, pack, unpack
+from ._mirror import is_named_tuple
+from ._tracing import call, entries, is_a, kind_of, pack, unpack
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _SHARED = (*_SCALARS, range, type(...), re.Pattern, types.FunctionType, types.BuiltinFunctionType)
@@ -33,8 +36,8 @@ def made_under(memo: Variable) -> dict[Any, Any]:
 
 
 def deep(tx: Tracer, value: Variable, memo: Variable) -> Variable:
-    if type(value).__name__.startswith("Lazy") and not value.is_realized():
-        if type(value._cache.value) in _SCALARS:
+    if is_a(value, "LazyVariableTracker") and not value.is_realized():
+        if type(value._cache.value) in _SCALARS and getattr(value._cache, "source", None):
             # Reading the value would recompile whenever a field changes that the program never uses.
             guard(value._cache.source, "TYPE_MATCH")
             return value
@@ -92,25 +95,31 @@ def _copy(
     if kind is collections.deque:
         limit = [value.maxlen] if hasattr(value, "maxlen") else []
         return call(tx, kind, pack(tx, tuple, [part(item) for item in unpack(tx, value)]), *limit)
-    if is_a(value, "NamedTupleVariable") and not kind.__dictoffset__ and hasattr(kind, "_make"):
+    if is_named_tuple(kind):
         return call(tx, kind, *map(part, unpack(tx, value)))
-    if not _objects.is_instance(value) or kind in copyreg.dispatch_table:
-        variables.decline(
-            f"a {kind.__name__} cannot be copied in a graph. Copy it outside the compiled code."
-        )
-    if _overrides(kind, "__deepcopy__" if memo else "__copy__"):
+    if _objects.is_instance(value) and _overrides(kind, "__deepcopy__" if memo else "__copy__"):
         return _method(tx, value, "__deepcopy__", memo) if memo else _method(tx, value, "__copy__")
-    return _copy_instance(tx, value, part, made)
+    if _objects.is_instance(value) and _is_rebuilt_from_state(kind):
+        return _copy_instance(tx, value, part, made)
+    if releases.current() < (2, 12):
+        variables.decline(f"this torch cannot copy a {kind.__name__}. Copy it outside the compiled code.")
+    return (
+        variables.inline(tx, copy.deepcopy, [value, memo])
+        if memo
+        else variables.inline(tx, copy.copy, [value])
+    )
+
+
+def _is_rebuilt_from_state(cls: type) -> bool:
+    built_in = {base for base in cls.__mro__ if _is_written_in_c(base)} - {object, dict, list}
+    custom = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
+    return not (built_in or cls in copyreg.dispatch_table or any(_overrides(cls, name) for name in custom))
 
 
 def _copy_instance(
     tx: Tracer, value: Variable, part: Callable[[Variable], Variable], made: dict[Any, Any]
 ) -> Variable:
     cls = type(value.value)
-    built_in = {base for base in cls.__mro__ if _is_written_in_c(base)} - {object, dict, list}
-    custom = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
-    if built_in or any(_overrides(cls, name) for name in custom):
-        variables.decline(f"{cls.__name__} has its own way to be rebuilt. Copy it outside the compiled code.")
     made[value] = new = _objects.blank(tx, cls)
     if _overrides(cls, "__getstate__") or _overrides(cls, "__setstate__"):
         _transfer_state(tx, value, new, part)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks.objects import stores
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._tracing import entries, is_a, pinned
@@ -40,9 +41,8 @@ def class_attribute(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
 
 
-def writes(tx: Tracer, instance: Variable) -> dict[str, Variable]:
-    """The attributes that the traced code has set or deleted. Torch 2.5 files them under a token."""
-    return tx.output.side_effects.store_attr_mutations.get(getattr(instance, "mutable_local", instance), {})
+def has_own_getattribute(instance: Variable) -> bool:
+    return inspect.isfunction(class_attribute(type(instance.value), "__getattribute__"))
 
 
 def own_attributes(tx: Tracer, instance: Variable) -> dict[str, Variable]:
@@ -55,7 +55,7 @@ def own_attributes(tx: Tracer, instance: Variable) -> dict[str, Variable]:
         source = getattr(sources, "GenericAttrSource", sources.AttrSource)(instance.source, "__dict__")
         real = variables.build(tx, object.__getattribute__(instance.value, "__dict__"), source)
         found = {name.as_python_constant(): value for name, value in entries(tx, real)}
-    found.update(writes(tx, instance))
+    found.update(stores(tx, instance))
     return {
         name: value
         for name, value in found.items()
@@ -70,6 +70,9 @@ def is_slot(cls: type, name: str) -> bool:
 def store(tx: Tracer, instance: Variable, name: str, value: Variable) -> None:
     """Write to `__dict__` or a slot, past `__setattr__` and properties."""
     cls = type(instance.value)
+    if hasattr(instance, "get_dict_vt") and not is_slot(cls, name):
+        instance.get_dict_vt(tx).call_method(tx, "__setitem__", [variables.constant(name), value], {})
+        return
     options = {}
     if inspect.isdatadescriptor(class_attribute(cls, name)) and not is_slot(cls, name):
         if not hasattr(instance, "attrs_directly_modifed_on_dict"):
@@ -82,6 +85,9 @@ def blank(tx: Tracer, cls: type) -> Variable:
     """A new instance on which `__init__` has not run."""
     effects = tx.output.side_effects
     if cls.__new__ is object.__new__ and hasattr(effects, "track_object_new_from_user_defined_class"):
+        if hasattr(cls, "__exit__"):
+            manager = torch._dynamo.variables.ctx_manager.GenericContextWrappingVariable
+            return effects.track_object_new(variables.pin(tx, cls), cls, manager, {})
         return effects.track_object_new_from_user_defined_class(pinned(tx, cls))
     return variables.inline(tx, _new, [pinned(tx, cls)])
 

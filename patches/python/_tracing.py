@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -15,7 +17,9 @@ from dynamo_polyfills.patch import Undo
 
 def call(tx: Tracer, function: Any, /, *args: Variable, **kwargs: Variable) -> Variable:
     """Trace a call of a builtin or of a library function, as if the program had made it."""
-    return variables.build(tx, function).call_function(tx, list(args), kwargs)
+    needs_source = isinstance(function, type) and function.__module__ != "builtins"
+    callee = pinned(tx, function) if needs_source else variables.build(tx, function)
+    return callee.call_function(tx, list(args), kwargs)
 
 
 def unpack(tx: Tracer, iterable: Variable) -> list[Variable]:
@@ -35,6 +39,21 @@ def pack(tx: Tracer, kind: type, items: Sequence[Any]) -> Variable:
     return whole if kind is tuple else call(tx, kind, whole)
 
 
+def lazy_items(tx: Tracer, mapping: Mapping[Any, Any], source: Any) -> Variable:
+    """A new dict with the items of a real mapping, each guarded once it is used. The keys are not guarded."""
+    dynamo = torch._dynamo
+    items = {
+        variables.constant(key): dynamo.variables.LazyVariableTracker.create(
+            item, dynamo.source.GetItemSource(source, key)
+        )
+        for key, item in mapping.items()
+    }
+    new = pack(tx, dict, [])
+    for key, item in items.items():
+        new.call_method(tx, "__setitem__", [key, item], {})
+    return new
+
+
 def pinned(tx: Tracer, value: Any) -> Variable:
     """A variable for an object that is the same in every call."""
     return variables.build(tx, value, variables.pin(tx, value))
@@ -50,11 +69,6 @@ def kind_of(variable: Variable) -> type | None:
         return variable.python_type()
     except NotImplementedError:
         return None
-
-
-def guard(source: Any, check: str) -> None:
-    guards = torch._dynamo.guards
-    guards.install_guard(source.make_guard(getattr(guards.GuardBuilder, check)))
 
 
 def must_be_whole(tx: Tracer) -> bool:
@@ -87,5 +101,62 @@ def run(
         return variables.inline(tx, twin, args, kwargs)
 
 
-def replace(function: Any, twin: Callable[..., Any]) -> Undo:
-    return calls.intercept(function, lambda made: run(made.tx, twin, made.args, made.kwargs))
+def enter(function: Any) -> Undo:
+    """Trace a Python function of the standard library, if this torch skips it for the file that it is in."""
+
+    def handler(made: calls.Call) -> Variable | None:
+        if not torch._dynamo.trace_rules.check(function, is_inlined_call=True):
+            return None
+        return run(made.tx, _refiled(function), made.args, made.kwargs)
+
+    return calls.intercept(function, handler, lazy=True)
+
+
+@functools.cache
+def _refiled(function: types.FunctionType) -> types.FunctionType:
+    def refile(code: types.CodeType) -> types.CodeType:
+        constants = tuple(
+            refile(each) if isinstance(each, types.CodeType) else each for each in code.co_consts
+        )
+        return code.replace(co_filename=f"traced {function.__module__}", co_consts=constants)
+
+    code = refile(function.__code__)
+    twin = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def throw(tx: Tracer, error: Exception) -> NoReturn:
+    """Raise a real exception again, in the traced program."""
+    if type(error).__module__ == "builtins":
+        variables.throw(tx, type(error), *error.args)
+    run(
+        tx,
+        _raise_new,
+        [pinned(tx, type(error)), variables.build(tx, error.args), variables.build(tx, vars(error))],
+    )
+    raise AssertionError("unreachable")
+
+
+def _raise_new(kind: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) -> NoReturn:
+    error = kind.__new__(kind, *args)
+    error.args = args
+    for name, value in fields.items():
+        setattr(error, name, value)
+    raise error
+
+
+def after_failure(stock: Callable[[], Variable], rescue: Callable[[], Variable | None]) -> Variable:
+    """Let stock torch go first, so that what it can trace stays as it is."""
+    errors = torch._dynamo.exc
+    try:
+        return stock()
+    except Exception as error:
+        gave_up = isinstance(error, (errors.Unsupported, errors.UserError, errors.TorchRuntimeError))
+        if not gave_up and isinstance(error, errors.TorchDynamoException):
+            raise
+        if (result := rescue()) is None:
+            raise
+        if isinstance(error, errors.Unsupported):
+            error.remove_from_stats()
+        return result

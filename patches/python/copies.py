@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
+import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -36,9 +39,12 @@ def apply() -> Iterator[Undo]:
 
 
 def probe() -> None:
+    point = collections.namedtuple("point", "x")
+
     @dataclasses.dataclass
     class Settings:
         gains: list[float]
+        extras: tuple[Any, ...] = (torch.float16, point(1), re.IGNORECASE, {1})
 
     def fn(x: torch.Tensor, settings: Settings) -> torch.Tensor:
         mine = copy.deepcopy(settings)
@@ -51,8 +57,8 @@ def probe() -> None:
 PATCH = Patch(
     id="python.copies",
     summary="`copy.deepcopy` and `copy.copy` of containers and plain objects",
-    torch="2.5-2.11",
-    native="2.12-2.16",
+    torch="2.5-2.13",
+    native="2.14-2.16",
     apply=apply,
     probe=probe,
 )

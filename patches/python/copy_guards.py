@@ -13,18 +13,23 @@ from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 
 from . import _objects
+from ._tracing import is_a
 
 
 def _id(call: calls.Call) -> Variable | None:
     """The `copy` module only uses an `id` to tell the objects of one call apart."""
-    if call.tx.f_globals is not vars(copy) or len(call.args) != 1 or call.args[0].source is None:
+    if call.tx.f_globals is not vars(copy) or len(call.args) != 1:
         return None
-    number = _objects.address(call.tx, call.args[0])
+    if (value := call.args[0].realize()).source is None:
+        return None
+    number = _objects.address(call.tx, value)
+    if number is None and is_a(value, "DunderDictVariable"):
+        number = value.get_id(call.tx) if hasattr(value, "get_id") else None
     return None if number is None else variables.constant(number)
 
 
 def apply() -> Iterator[Undo]:
-    yield calls.intercept(id, _id)
+    yield calls.intercept(id, _id, lazy=True)
 
 
 def probe() -> None:
@@ -43,7 +48,7 @@ def probe() -> None:
 PATCH = Patch(
     id="python.copy_guards",
     summary="`copy.deepcopy` of a new but equal argument does not recompile",
-    torch="2.12-2.16",
+    torch="2.14-2.16",
     apply=apply,
     probe=probe,
     mends="compiled",

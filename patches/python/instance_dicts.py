@@ -1,9 +1,7 @@
-"""`vars(obj)` cannot be listed or updated, and a custom `__getattribute__` sees an empty new object."""
+"""`vars(obj)` cannot be listed or updated."""
 
 from __future__ import annotations
 
-import inspect
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +15,7 @@ from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
 from . import _objects
-from ._tracing import call, entries, is_a, no_crash, pack, pinned, unpack
+from ._tracing import call, entries, is_a, no_crash, pack, unpack
 
 ID = "python.instance_dicts"
 _LOOKUPS = ("get", "__getitem__", "__contains__")
@@ -39,7 +37,7 @@ def _dict_method(stock: Any, variable: Variable, args: Any, kwargs: Any) -> Vari
     if (owner := _owner(variable)) is None or len(args) != 4 or args[1] not in _READS + _WRITES:
         return stock(*args, **kwargs)
     tx, name, given, options = args
-    if name in (*_LOOKUPS, "__setitem__") and not _has_own_getattribute(owner):
+    if name in (*_LOOKUPS, "__setitem__") and not _objects.has_own_getattribute(owner):
         try:
             return stock(*args, **kwargs)
         except torch._dynamo.exc.Unsupported as error:
@@ -88,56 +86,18 @@ def _to_dict(made: calls.Call) -> Variable | None:
 
 
 def _vars(made: calls.Call) -> Variable | None:
-    if len(made.args) == 1 and _objects.is_instance(made.args[0]) and hasattr(made.args[0].value, "__dict__"):
-        return variables.attribute(made.tx, made.args[0], "__dict__")
+    if len(made.args) != 1:
+        return None
+    (owner,) = made.args
+    if (_objects.is_instance(owner) or is_a(owner, "UserDefinedClassVariable")) and hasattr(
+        owner.value, "__dict__"
+    ):
+        return variables.attribute(made.tx, owner, "__dict__")
     return None
 
 
 def _type(stock: Any, variable: Variable, args: Any, kwargs: Any) -> type:
     return stock() if _owner(variable) is None else dict
-
-
-def _has_own_getattribute(instance: Variable) -> bool:
-    return inspect.isfunction(_objects.class_attribute(type(instance.value), "__getattribute__"))
-
-
-def _super_method(stock: Any, proxy: Variable, args: Any, kwargs: Any) -> Variable:
-    """Stock torch answers `super().__getattribute__` from the real object, which has none of the writes."""
-    instance = proxy.objvar and proxy.objvar.unwrap()
-    if len(args) == 4 and args[1] == "__getattribute__" and instance and _objects.is_instance(instance):
-        tx = args[0]
-        if _objects.is_new(instance) or _objects.writes(tx, instance):
-            if proxy._resolved_getattr_and_source(tx, args[1])[0] is object.__getattribute__:
-                if (found := _look_up(tx, instance, args[2][0].as_python_constant())) is not None:
-                    return found
-    return stock(*args, **kwargs)
-
-
-def _look_up(tx: Tracer, instance: Variable, name: str) -> Variable | None:
-    """`object.__getattribute__`, for the attributes that depend on the object's state."""
-    kinds = torch._dynamo.variables
-    cls = type(instance.value)
-    inherited = _objects.class_attribute(cls, name)
-    if name == "__dict__":
-        return kinds.GetAttrVariable(instance, name)
-    if isinstance(inherited, property) and inspect.isfunction(inherited.fget):
-        return pinned(tx, inherited.fget).call_function(tx, [instance], {})
-    written = _objects.writes(tx, instance).get(name)
-    if not _objects.is_new(instance) or (written is not None and not _objects.is_deleted(written)):
-        return None
-    if name == "__class__":
-        return pinned(tx, cls)
-    if isinstance(inherited, types.FunctionType):
-        return kinds.UserMethodVariable(inherited, instance)
-    if inherited is _objects.ABSENT or (
-        hasattr(type(inherited), "__get__") and not _is_bound_to_class(inherited)
-    ):
-        return None
-    return call(tx, getattr, pinned(tx, cls), variables.constant(name))
-
-
-def _is_bound_to_class(attribute: Any) -> bool:
-    return isinstance(attribute, (classmethod, staticmethod))
 
 
 def apply() -> Iterator[Undo]:
@@ -148,9 +108,8 @@ def apply() -> Iterator[Undo]:
         yield wrap(misc.GetAttrVariable, "call_obj_hasattr", _has_attribute)
     yield wrap(misc.GetAttrVariable, "python_type", _type)
     yield wrap(torch._dynamo.variables.ConstDictVariable, "call_method", _as_argument)
-    yield calls.intercept(dict, _to_dict)
+    yield calls.intercept(dict, _to_dict, lazy=True)
     yield calls.intercept(vars, _vars)
-    yield wrap(misc.SuperVariable, "call_method", _super_method)
 
 
 def probe() -> None:
@@ -167,7 +126,7 @@ def probe() -> None:
 
 PATCH = Patch(
     id=ID,
-    summary="Read and update an object's `__dict__`, also behind a custom `__getattribute__`",
+    summary="Read and update an object's `__dict__`",
     torch="2.5-2.11",
     native="2.12-2.16",
     apply=apply,

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 import torch
 
 from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks.objects import stores
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _copier, _objects
+from . import _copier
 from ._tracing import is_a, kind_of, run
 
 
@@ -44,7 +45,7 @@ def _require_plain(tx: Tracer, tensor: Variable) -> None:
             "Copy `tensor.detach()`, or use `tensor.clone()`."
         )
     unusual = fake.layout is not torch.strided or fake.is_nested or fake.is_conj() or fake.is_neg()
-    extras = bool(_objects.writes(tx, tensor))
+    extras = bool(stores(tx, tensor))
     if (argument := tensor.as_proxy().node.meta.get("grapharg")) is not None:
         real = argument.example
         extras |= real.grad is not None or any(not name.startswith("_dynamo") for name in vars(real))

@@ -22,6 +22,25 @@ def whole(*calls, **options):
     return decorate
 
 
+def expressions(*programs, call=(), **options):
+    """One test for each lambda, which gets `X` and the values in `call`."""
+
+    @pytest.mark.parametrize(
+        "program", programs, ids=lambda program: f"line{program.__code__.co_firstlineno}"
+    )
+    def test(program):
+        assert_compiles(lambda x, *args: (x + 1, program(x, *args)), (X, *call), backend="eager", **options)
+
+    return test
+
+
+def caught(function, kind):
+    try:
+        return function()
+    except kind:
+        return "caught"
+
+
 def declined(reason, *calls):
     """The program says why it does not compile whole, and is right with a graph break."""
     calls = [call if type(call) is tuple else (X, call) for call in calls] or [(X,)]

@@ -113,7 +113,7 @@ def test_shared_parts_stay_shared(x):
     return x * len(mine["b"]), part
 
 
-@pytest.mark.torch("2.5-2.11")
+@pytest.mark.torch("2.5-2.13")
 @whole((X, Slotted(), Frozen([1])))
 def test_slots_and_frozen_dataclasses(x, slotted, frozen):
     mine, other = copy.deepcopy(slotted), copy.deepcopy(frozen)
@@ -208,4 +208,10 @@ def test_instance_dict(x, settings):
     mine = Settings()
     mine.__dict__.update(settings.__dict__)
     mine.__dict__["more"] = mine.__dict__.pop("extra")
-    return x * len(vars(mine)), [name for name in vars(mine)], dict(vars(settings)), {**mine.__dict__}, mine
+    return (
+        x * len(vars(mine)),
+        [name.upper() for name in vars(mine)],
+        dict(vars(settings)),
+        {**mine.__dict__},
+        mine,
+    )

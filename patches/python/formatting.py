@@ -1,0 +1,174 @@
+"""`f"{rows:03d}"` crashes on a dynamic size, `repr(x.shape)` stops the trace, and `format` ignores its spec.
+
+Such text is put together after the graph has run, so it costs no recompile unless the program reads it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from dynamo_polyfills import activity
+from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+from dynamo_polyfills.patch import Patch, Undo
+from dynamo_polyfills.probing import assert_compiles
+
+from . import _bytecode
+from ._mirror import SCALARS, Mirror, Rules, Unknown, evaluate
+from ._tracing import after_failure, call, entries, is_a, kind_of, pack, unpack
+
+ID = "python.formatting"
+_WITH_SPEC = "{:{}}"
+_CONVERSIONS = {str: "{!s}", repr: "{!r}", ascii: "{!a}"}
+
+
+def _text(template: str, *parts: Variable) -> Variable:
+    return torch._dynamo.variables.StringFormatVariable(template, list(parts), {})
+
+
+def _snapshot(tx: Tracer, value: Variable) -> Variable | None:
+    """A private copy of nested sizes and constants, since the program may go on to change the original."""
+    value = value.realize()
+    kind = kind_of(value)
+    if is_a(value, "SymNodeVariable", "SizeVariable", "StringFormatVariable") or kind in SCALARS:
+        return value
+    if kind is dict:
+        pairs = [(_snapshot(tx, key), _snapshot(tx, item)) for key, item in entries(tx, value)]
+        return None if any(part is None for pair in pairs for part in pair) else pack(tx, dict, pairs)
+    if kind in (list, tuple):
+        items = [_snapshot(tx, item) for item in unpack(tx, value)]
+        return None if any(item is None for item in items) else pack(tx, kind, items)
+    return None
+
+
+def _convert(made: calls.Call) -> Variable | None:
+    def later() -> Variable | None:
+        value = _snapshot(made.tx, made.args[0])
+        return None if value is None else _text(_CONVERSIONS[made.function], value)
+
+    return after_failure(made.stock, later) if len(made.args) == 1 and not made.kwargs else None
+
+
+def _format(made: calls.Call) -> Variable | None:
+    """Stock torch takes the value for a template and the spec for its argument."""
+    if made.kwargs or not 1 <= len(made.args) <= 2:
+        return None
+    if (folded := evaluate(made.tx, format, made.args, {}, Rules())) is not None:
+        return folded
+    value, spec = (*made.args, variables.constant(""))[:2]
+    if not is_a(value, "SymNodeVariable"):
+        variables.decline("`format` is traced for constants and sizes only. Use an f-string.")
+    return _text(_WITH_SPEC, value, spec)
+
+
+def _percent(made: calls.Call) -> Variable | None:
+    """Stock torch takes `"%d" % size` for arithmetic."""
+    if len(made.args) != 2:
+        return None
+    template, values = made.args[0], made.args[1].unwrap()
+    parts = values.items if is_a(values, "TupleVariable") else [values]
+    if any(is_a(part.unwrap(), "SymNodeVariable") for part in parts) and kind_of(template.realize()) is str:
+        return evaluate(made.tx, operator.mod, made.args, {}, Rules(fixes_sizes=True))
+    return None
+
+
+def _is_deferred(variable: Variable) -> bool:
+    """Whether a text has a part that this patch deferred."""
+    if type(variable).__name__ != "StringFormatVariable":
+        return False
+    ours = (_WITH_SPEC, *_CONVERSIONS.values())
+    return any(part in variable.format_string for part in ours) or any(map(_is_deferred, variable.sym_args))
+
+
+def _read(tx: Tracer, variable: Variable) -> Variable:
+    """Stock torch finds a deferred text unequal to every string, so it must not get to compare one."""
+    if not _is_deferred(variable):
+        return variable
+    try:
+        return variables.constant(Mirror(tx, Rules()).value(variable))
+    except Unknown:
+        variables.decline(
+            "the program reads a text that depends on tensor values. Compare the values instead."
+        )
+
+
+def _reading_call(made: calls.Call) -> Variable | None:
+    if not any(map(_is_deferred, made.args)):
+        return None
+    return call(made.tx, made.function, *[_read(made.tx, arg) for arg in made.args], **made.kwargs)
+
+
+def _reading_instruction(stock: Callable[[], None], tx: Tracer, instruction: Any) -> None:
+    tx.stack[-2:] = [_read(tx, operand) for operand in tx.stack[-2:]]
+    return stock()
+
+
+def _key(stock: Any, mapping: Variable, args: Any, kwargs: Any) -> Variable:
+    if len(args) == 4 and args[2] and _is_deferred(args[2][0]):
+        tx, name, (key, *rest), options = args
+        return stock(tx, name, [_read(tx, key), *rest], options)
+    return stock(*args, **kwargs)
+
+
+def _stock_is_right(size: Variable, spec: str) -> bool:
+    """Stock torch fixes the size and formats its digits as a string."""
+    node = getattr(size.sym_num, "node", None)
+    if node is not None and not node.has_hint():
+        return False
+    hint = size.sym_num if node is None else node.hint
+    try:
+        return format(str(hint), spec) == format(hint, spec)
+    except ValueError:
+        return False
+
+
+def _format_instruction(stock: Callable[[], None], tx: Tracer, instruction: Any) -> None:
+    flags = (
+        instruction.arg
+        if instruction.opname == "FORMAT_VALUE"
+        else 4 * (instruction.opname != "FORMAT_SIMPLE")
+    )
+    has_spec, converts = flags & 4, flags & 3
+    value = tx.stack[-2 if has_spec else -1].realize()
+    spec = tx.stack[-1].realize() if has_spec else variables.constant("")
+    if converts or not is_a(value, "SymNodeVariable") or not spec.is_python_constant():
+        return stock()
+    if _stock_is_right(value, spec.as_python_constant()):
+        return stock()
+    activity.fired(ID)
+    tx.popn(2 if has_spec else 1)
+    tx.push(_text(_WITH_SPEC, value, spec))
+
+
+def apply() -> Iterator[Undo]:
+    for conversion in _CONVERSIONS:
+        yield calls.intercept(conversion, _convert, lazy=True)
+    yield calls.intercept(format, _format)
+    yield calls.intercept(operator.mod, _percent, lazy=True)
+    for function in (len, int, float, operator.eq, operator.ne, operator.contains, operator.getitem):
+        yield calls.intercept(function, _reading_call, lazy=True)
+    yield wrap(torch._dynamo.variables.ConstDictVariable, "call_method", _key)
+    yield _bytecode.handle(["COMPARE_OP", "CONTAINS_OP"], _reading_instruction)
+    yield _bytecode.handle(["FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC"], _format_instruction)
+
+
+def probe() -> None:
+    inputs = [(torch.ones(rows),) for rows in (3, 5)]
+    assert_compiles(
+        lambda x: (x + 1, f"{x.shape[0]:03d} {x.shape=}", format(0.25, ".1f")), *inputs, dynamic=True
+    )
+
+
+PATCH = Patch(
+    id=ID,
+    summary="Format specs, `repr` and `str` on dynamic sizes, and the `format` builtin",
+    torch="2.5-2.16",
+    apply=apply,
+    probe=probe,
+    mends="compiled",
+)

@@ -1,0 +1,148 @@
+"""`int(np.ceil(rows / 2))` and `if width % np.lcm(8, 8)` stop a trace: Dynamo takes NumPy values for tensors.
+
+Where the program needs a Python number and the value comes from Python numbers alone, NumPy computes it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from dynamo_polyfills import activity
+from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+from dynamo_polyfills.patch import Patch, Undo
+from dynamo_polyfills.probing import NotApplicable, assert_compiles
+
+from . import _bytecode
+from ._mirror import Mirror, Rules, Unknown
+from ._tracing import must_be_whole
+
+ID = "python.numpy_constants"
+_CONSUMERS = (
+    *(bool, complex, float, int, range, round, operator.index, operator.not_, operator.truth),
+    *(math.ceil, math.floor, math.trunc, math.exp, math.log, math.log2, math.sqrt),
+)
+_JUMPS = [
+    *(f"POP_JUMP{way}_IF_{truth}" for way in ("", "_FORWARD", "_BACKWARD") for truth in ("TRUE", "FALSE")),
+    *("JUMP_IF_TRUE_OR_POP", "JUMP_IF_FALSE_OR_POP"),
+]
+
+
+def _is_numpy(variable: Variable) -> bool:
+    return type(variable.unwrap()).__name__ == "NumpyNdarrayVariable"
+
+
+def _original(target: Any) -> Callable[..., Any]:
+    """The NumPy call that a graph node stands for."""
+    kind = type(target).__name__
+    if kind == "numpy_operator_wrapper":
+        return target.op
+    if kind == "numpy_method_wrapper":
+        return lambda value, *args, **kwargs: getattr(value, target.method)(*args, **kwargs)
+    if kind == "numpy_to_tensor_wrapper" and "random" not in target.f.__module__:
+        twins = torch._dynamo.variables.misc.get_np_to_tnp_map()
+        if "empty" not in target.f.__name__:
+            return next(real for real, twin in twins.items() if twin is target.f)
+    raise Unknown
+
+
+class _Replay:
+    """Computes a node again with NumPy itself."""
+
+    def __init__(self, fixes_sizes: bool) -> None:
+        self.fixes_sizes = fixes_sizes
+        self.sizes: list[Any] = []
+        self.value = functools.cache(self._value)
+
+    def _value(self, node: torch.fx.Node) -> Any:
+        fake = node.meta.get("example_value")
+        if isinstance(fake, (torch.SymInt, torch.SymFloat)) and self.fixes_sizes and fake.node.has_hint():
+            self.sizes.append(fake)
+            return fake.node.hint
+        function = _original(node.target)
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.value)
+        value = function(*args, **kwargs)
+        # An array may have been written to since, also through a view. A scalar cannot.
+        if isinstance(value, sys.modules["numpy"].ndarray) and fake._version:
+            raise Unknown
+        return value
+
+
+def _fold(tx: Tracer, use: Callable[..., Any], args: list[Variable], fixes_sizes: bool) -> Variable | None:
+    replay = _Replay(fixes_sizes and must_be_whole(tx))
+    mirror = Mirror(tx, Rules())
+    try:
+        with sys.modules["numpy"].errstate(all="raise"):
+            values = [
+                replay.value(arg.as_proxy().node) if _is_numpy(arg) else mirror.value(arg) for arg in args
+            ]
+            result = mirror.variable(use(*values))
+    except (Unknown, Exception):  # Stock torch reports the program's own errors.
+        return None
+    for size in replay.sizes:
+        torch.fx.experimental.symbolic_shapes.guard_scalar(size)
+    activity.fired(ID)
+    return result
+
+
+def _consume(call: calls.Call) -> Variable | None:
+    if call.kwargs or not any(map(_is_numpy, call.args)):
+        return None
+    return _fold(call.tx, call.function, call.args, fixes_sizes=True)
+
+
+def _jump(stock: Callable[[], None], tx: Tracer, instruction: Any) -> None:
+    if _is_numpy(tx.stack[-1]) and (truth := _fold(tx, bool, tx.stack[-1:], fixes_sizes=True)) is not None:
+        keeps_operand = instruction.opname.endswith("OR_POP")
+        if keeps_operand and truth.as_python_constant() == ("TRUE" in instruction.opname):
+            return tx.jump(instruction)
+        tx.stack[-1] = truth
+    return stock()
+
+
+def _method(stock: Any, array: Variable, args: Any, kwargs: Any) -> Variable:
+    if len(args) == 4 and args[1] in ("item", "tolist") and not args[2]:
+        if (found := _fold(args[0], operator.methodcaller(args[1]), [array], fixes_sizes=False)) is not None:
+            return found
+    return stock(*args, **kwargs)
+
+
+def _index(call: calls.Call) -> Variable | None:
+    if len(call.args) == 2 and _is_numpy(call.args[1]):
+        if isinstance(call.args[0], torch._dynamo.variables.lists.BaseListVariable):
+            if (index := _fold(call.tx, operator.index, call.args[1:], fixes_sizes=True)) is not None:
+                return variables.build(call.tx, operator.getitem).call_function(
+                    call.tx, [call.args[0], index], {}
+                )
+    return None
+
+
+def apply() -> Iterator[Undo]:
+    for function in _CONSUMERS:
+        yield calls.intercept(function, _consume, lazy=True)
+    yield calls.intercept(operator.getitem, _index, lazy=True)
+    yield wrap(torch._dynamo.variables.NumpyNdarrayVariable, "call_method", _method)
+    yield _bytecode.handle(_JUMPS, _jump)
+
+
+def probe() -> None:
+    if (numpy := sys.modules.get("numpy")) is None:
+        raise NotApplicable("NumPy is not installed")
+    assert_compiles(lambda x: x.repeat(round(numpy.ceil(1.5))) if numpy.lcm(2, 3) else x, (torch.ones(2),))
+
+
+PATCH = Patch(
+    id=ID,
+    summary="Use NumPy arithmetic on Python numbers as a size, an index or a condition",
+    torch="2.5-2.16",
+    apply=apply,
+    probe=probe,
+)

@@ -1,0 +1,34 @@
+import math
+
+import pytest
+
+from dynamo_polyfills.probing import assert_compiles
+from tests.patches.python.programs import ROWS, X, expressions, whole
+
+np = pytest.importorskip("numpy")
+
+test_uses = expressions(
+    lambda x: x.repeat(int(round(np.ceil(x.shape[0] / 2)))),
+    lambda x: x + 1 if 32 % np.lcm(8, 8) else x - 1,
+    lambda x: (int(np.prod(x.shape)), float(np.sqrt(2)), math.ceil(np.log2(5)), bool(np.gcd(2, 4) > 2)),
+    lambda x: ([n for n in range(np.lcm(2, 3)) if n], ["a", "b"][np.argmax([1, 2])], not np.sqrt(4)),
+    lambda x: (np.linspace(0, 1, 3).tolist(), np.cumsum([1, 2])[-1].item(), (np.sqrt(4) > 1 and 3)),
+)
+
+
+@whole(*ROWS, dynamic=True)
+def test_dynamic_sizes(x):
+    return x.repeat(int(np.ceil(x.shape[0] / 2)), 1)
+
+
+def test_an_array_that_was_written_to_is_not_taken_for_new():
+    def fn(x):
+        sizes = np.array([1, 2])
+        sizes[:1][0] = 0
+        return x + 1 if sizes[0] else x - 1
+
+    assert_compiles(fn, (X,), fullgraph=False)
+
+
+def test_values_from_tensors_are_not_fixed():
+    assert_compiles(lambda x: x + 1 if np.sum(x.numpy()) > 0 else x - 1, (X,), (-X,), fullgraph=False)
