@@ -22,6 +22,8 @@ from .attributes import shared, wrap
 from .recipes import Recipe, Run
 from .variables import Tracer, Variable
 
+_AS_BREAKS = "polyfills_effects_break"
+
 
 @dataclass(eq=False)
 class Effect:
@@ -37,7 +39,7 @@ class Effect:
 
     def result(self) -> Recipe:
         key = self.key
-        return Recipe(lambda run: run[key])
+        return Recipe(lambda run: run[key], needs_effects=True)
 
 
 @dataclass
@@ -79,7 +81,7 @@ def pending(tx: Tracer) -> list[Effect]:
 
 def is_whole(tx: Tracer) -> bool:
     """Whether a graph break is an error here."""
-    return bool(tx.output.root_tx.one_graph or getattr(tx, "error_on_graph_break", False))
+    return bool((tx.output.root_tx or tx).one_graph or getattr(tx, "error_on_graph_break", False))
 
 
 def nesting(tx: Tracer) -> int:
@@ -97,6 +99,8 @@ def require_place(tx: Tracer, what: str, in_arms: bool = True, repeatable: bool 
 
     A checkpoint runs at least once, which is enough for an effect that does nothing when repeated.
     """
+    if getattr(tx.speculation_log, _AS_BREAKS, False):
+        variables.decline(f"{what} runs outside the graph, since this frame did not compile with it inside.")
     targets = [str(getattr(tracer, "source_fn_stack", [""])[-1:]) for tracer in tx.output.tracers[1:]]
     allowed = ledger(tx).arms * in_arms + repeatable * sum("checkpoint" in name for name in targets)
     if nesting(tx) > allowed:
@@ -151,7 +155,10 @@ def at_exit(run: Run, action: Callable[[], Any]) -> None:
 
 def keep_apart(tx: Tracer, what: str, receivers: Iterable[Any]) -> None:
     """Decline if the frame uses a container that the effect's receivers may write to behind Dynamo's back."""
-    receivers = [item for item in receivers if ledger(tx).notes.setdefault(id(item), what) is what]
+    notes = ledger(tx).notes
+    if not (receivers := [item for item in receivers if id(item) not in notes]):
+        return
+    notes.update((id(item), item) for item in receivers)
 
     def check() -> None:
         known = tx.output.side_effects
@@ -259,6 +266,14 @@ def _check_tensors(tx: Tracer, what: str, passed: tuple[Any, ...]) -> None:
         variables.decline(f"{what} gets an object whose tensor this call updates in place. Pass the tensor.")
 
 
+def _break_instead(tx: Tracer) -> None:
+    """Where graph breaks are allowed, trace the frame again with one at each effect, as stock does."""
+    if not is_whole(tx) and not getattr(tx.speculation_log, _AS_BREAKS, False):
+        tx.speculation_log.clear()
+        setattr(tx.speculation_log, _AS_BREAKS, True)
+        raise torch._dynamo.exc.RestartAnalysis(restart_reason="the frame's side effects need graph breaks")
+
+
 @shared
 def install() -> Iterator[Undo]:
     """Each patch that records effects yields this."""
@@ -268,13 +283,25 @@ def install() -> Iterator[Undo]:
         book = ledger_of(output)
         if book is None:
             return stock(*args, **kwargs)
-        for check in book.checks:
-            check()
+        try:
+            for check in book.checks:
+                check()
+        except dynamo.exc.Unsupported:
+            _break_instead(output.root_tx)
+            raise
         if not (book.effects or book.prelude or book.locks or book.wanted):
             return stock(*args, **kwargs)
         book.code = effect_code.Frame(args[0] if args else kwargs["tx"], book)
         with book.code.around():
             return stock(*args, **kwargs)
+
+    def run(stock: Any, tx: Tracer, args: Any, kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except dynamo.exc.TorchRuntimeError:  # People print shapes to find out why an operator fails.
+            if any(not effect.quiet for effect in ledger(tx).effects):
+                _break_instead(tx)
+            raise
 
     def keep_alive(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
         tx = args[0]
@@ -291,5 +318,6 @@ def install() -> Iterator[Undo]:
             tx.stack.pop()
 
     yield wrap(dynamo.variables.misc.StringFormatVariable, "__init__", recipes.note_format)
+    yield wrap(dynamo.symbolic_convert.InstructionTranslator, "run", run)
     yield wrap(dynamo.output_graph.OutputGraph, "compile_subgraph", finish)
     yield wrap(dynamo.side_effects.SideEffects, "prune_dead_object_new", keep_alive)

@@ -29,6 +29,8 @@ class Recipe:
     """The slots that `make` reads, and what the compiled code puts there."""
     shared: tuple[Any, ...] = ()
     """The objects that are passed as they are, and so must not change while the graph runs."""
+    needs_effects: bool = False
+    """Whether `make` reads the result of an effect."""
 
 
 def fixed(value: Any) -> Recipe:
@@ -48,6 +50,7 @@ def call(function: Callable[..., Any], /, *args: Recipe, **kwargs: Recipe) -> Re
         lambda run: function(*[make(run) for make in makers], **{k: make(run) for k, make in named.items()}),
         {slot: variable for part in parts for slot, variable in part.operands.items()},
         tuple(item for part in parts for item in part.shared),
+        any(part.needs_effects for part in parts),
     )
 
 
@@ -164,6 +167,11 @@ def _structure(tx: Tracer, variable: Variable, value: Any) -> Recipe:
     kind = kind_of(variable)
     if kind in (dict, collections.OrderedDict):
         return call(kind, snapshot(tx, variables.inline(tx, _pairs, [variable])))
+    if kind is collections.Counter:
+        return call(kind, call(dict, snapshot(tx, variables.inline(tx, _pairs, [variable]))))
+    if kind is collections.deque:
+        members = snapshot(tx, variables.inline(tx, _members, [variable]))
+        return call(kind, members, snapshot(tx, variables.attribute(tx, variable, "maxlen")))
     if kind in (set, frozenset):
         return call(kind, snapshot(tx, variables.inline(tx, _members, [variable])))
     if kind in (list, tuple, torch.Size) or (issubclass(kind, tuple) and hasattr(kind, "_make")):

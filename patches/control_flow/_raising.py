@@ -154,6 +154,9 @@ class Pending:
             return lambda values: text.format(
                 *args(values), **dict(zip(names, keywords(values), strict=True))
             )
+        if (recipe := vars(value).get("recipe")) and not recipe.needs_effects:  # Such as `str(tensor)`.
+            make, slots, operands = recipe.make, [*recipe.operands], self._all([*recipe.operands.values()])
+            return lambda values: make(dict(zip(slots, operands(values), strict=True)))
         kind = value.python_type()
         if kind in (tuple, list, torch.Size):
             items = self._all(value.items)

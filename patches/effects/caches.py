@@ -106,9 +106,15 @@ def _cached_call(call: _Call, stock: Callable[[], Variable]) -> Variable:
         answer = trial.result.as_python_constant()
         if found is not MISSING and not same(found, answer):
             return _read(call)
-        if found is MISSING and not trial.effects and objects.changed(tx, [cache.wrapper, *values[0]]):
+        if (
+            found is MISSING
+            and not trial.effects
+            and objects.changed(tx, [cache.wrapper.__wrapped__, *values[0]])
+        ):
             _check_unaffected(call, values, answer)
         _guard_answer(call, values, answer)
+    elif found is MISSING and objects.changed(tx, [cache.wrapper.__wrapped__, *values[0]]):
+        return trial.result  # The real function would not see the frame's writes yet.
     elif not call.owners() and not _has_modes(tx):
         return _read(call)
     elif found is not MISSING and not same(found, cache.wrapper.__wrapped__(*values[0], **values[1])):
@@ -182,7 +188,7 @@ def _read(call: _Call) -> Variable:
             )
     for owner in call.owners():
         objects.guard(owner.source, "ID_MATCH")
-    if call.cache.peek(entry.key) is MISSING and objects.changed(tx, [call.cache.wrapper]):
+    if call.cache.peek(entry.key) is MISSING and objects.changed(tx, [call.cache.wrapper.__wrapped__]):
         variables.decline(
             "this cached function reads what the call has just changed. Call it once beforehand."
         )

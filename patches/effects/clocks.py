@@ -71,7 +71,7 @@ def _calendar(tx: Tracer, owner: Variable, name: str, stock: Callable[[], Variab
 
     kind = objects.behind(owner)
     if (
-        kind not in (datetime.datetime, datetime.date)
+        not (kind is datetime.datetime or kind is datetime.date)
         or name not in ("now", "utcnow", "today")
         or not hasattr(kind, name)
     ):

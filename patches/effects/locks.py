@@ -7,7 +7,7 @@ its locks throughout: it takes them, checks its guards again, and releases them 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,8 +20,10 @@ from dynamo_polyfills.probing import assert_scenario
 
 from ._shared import known
 
-_PLAIN, _REENTRANT = type(threading.Lock()), type(threading.RLock())
-_KINDS = (_PLAIN, _REENTRANT)
+_REENTRANT = type(threading.RLock())
+_KINDS = (type(threading.Lock()), _REENTRANT)
+_IN_BLOCKS = (*_KINDS, threading.Condition, threading.Semaphore, threading.BoundedSemaphore)
+"""Outside a `with`, the others are used to signal between threads, which cannot be moved."""
 
 
 def _depths(tx: Tracer) -> dict[int, int]:
@@ -43,7 +45,7 @@ def _take(tx: Tracer, variable: Variable) -> Variable:
     effects.require_place(tx, "taking a lock")
     lock = objects.behind(variable)
     depths, key = _depths(tx), id(lock)
-    if depths.get(key) and type(lock) is _PLAIN:
+    if depths.get(key) and type(getattr(lock, "_lock", lock)) is not _REENTRANT:
         variables.decline("this call already holds the lock and would wait for itself. Use an RLock.")
     depths[key] = depths.get(key, 0) + 1
 
@@ -73,10 +75,26 @@ def _locked(call: calls.Call) -> Variable | None:
 
 
 def _with(tx: Tracer, lock: Variable) -> tuple[with_blocks.Enter, with_blocks.Exit] | None:
-    if type(objects.behind(lock)) not in _KINDS or variables.is_export(tx):
+    if type(objects.behind(lock)) not in _IN_BLOCKS or variables.is_export(tx):
         return None
     objects.guard(lock.source, "TYPE_MATCH")
     return lambda tx: _take(tx, lock), lambda tx, _: _give_back(tx, lock)
+
+
+def _unbound(tx: Tracer, kind: Variable, name: str, stock: Callable[[], Variable]) -> Variable | None:
+    """`type(lock).__enter__(lock)`, as `ExitStack` calls it."""
+    twin = {"__enter__": _enter, "__exit__": _exit}.get(name)
+    if twin is None or objects.behind(kind) not in _KINDS:
+        return None
+    return variables.build(tx, twin, variables.pin(tx, twin))
+
+
+def _enter(lock: Any) -> bool:
+    return lock.acquire()
+
+
+def _exit(lock: Any, *exception: Any) -> None:
+    lock.release()
 
 
 def _keep_guards(stock: Any, manager: Any, args: Any, kwargs: Any) -> None:
@@ -91,6 +109,7 @@ def apply() -> Iterator[Undo]:
     yield methods.intercept(_KINDS, ("acquire", "__enter__"), _acquire)
     yield methods.intercept(_KINDS, ("release", "__exit__"), _release)
     yield methods.intercept(_KINDS, ("locked",), _locked)
+    yield methods.attributes(type, _unbound)
     yield with_blocks.intercept(_with)
     yield wrap(torch._dynamo.guards.CheckFunctionManager, "__init__", _keep_guards)
 

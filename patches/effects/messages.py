@@ -5,15 +5,17 @@ Their results are needed only by effects and callers, so they are computed after
 
 from __future__ import annotations
 
+import functools
 import operator
 import types
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from dynamo_polyfills.hooks import calls, effects, objects, recipes, variables
-from dynamo_polyfills.hooks.attributes import put
-from dynamo_polyfills.hooks.variables import Variable
+from dynamo_polyfills.hooks.attributes import put, wrap
+from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
@@ -86,10 +88,31 @@ def _has_values(variable: Variable) -> bool:
     return isinstance(variable, (kinds.TensorVariable, Later))
 
 
+def _attribute(stock: Any, tx: Tracer, args: Any, kwargs: Any) -> None:
+    """The methods of such a text, and `join` on any."""
+    from dynamo_polyfills.hooks.stand_ins import Method
+
+    kinds, owner, name = torch._dynamo.variables, tx.stack[-1], getattr(args[0], "argval", args[0])
+    if type(owner) is kinds.misc.StringFormatVariable and _has_values(owner) and not variables.is_export(tx):
+        tx.stack[-1] = effects.later(tx, recipes.snapshot(tx, owner), str)
+    stock(*args, **kwargs)
+    if name == "join" and issubclass(type(owner), kinds.ConstantVariable) and not variables.is_export(tx):
+        tx.stack[-1] = Method(owner, name, functools.partial(_join, owner, tx.stack[-1]))
+
+
+def _join(glue: Variable, stock: Variable, tx: Tracer, args: list[Variable], kwargs: Any) -> Variable:
+    if len(args) == 1 and not kwargs and type(glue.value) is str:
+        args = [variables.build(tx, list).call_function(tx, args, {})]
+        if _has_values(args[0]):
+            return effects.later(tx, recipes.of_call(tx, glue.value.join, args), str)
+    return stock.call_function(tx, args, kwargs)
+
+
 def apply() -> Iterator[Undo]:
     yield effects.install()
     for function in _FUNCTIONS:
         yield calls.intercept(function, _compute, lazy=True)
+    yield wrap(torch._dynamo.symbolic_convert.InstructionTranslatorBase, "_load_attr", _attribute)
     # This table holds methods that were bound at import, before `intercept` wrapped them.
     table = torch._dynamo.symbolic_convert.compare_op_handlers
     for sign in _COMPARISONS:

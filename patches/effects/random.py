@@ -17,7 +17,7 @@ import torch
 
 from dynamo_polyfills.hooks import calls, effects, methods, objects, recipes, variables
 from dynamo_polyfills.hooks.attributes import wrap
-from dynamo_polyfills.hooks.variables import Variable
+from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
 
@@ -150,7 +150,7 @@ def _method(call: calls.Call) -> Variable | None:
     return generator.manage(name, call.args[1:], call.kwargs)
 
 
-def _index(call: calls.Call) -> Variable | None:
+def _as_index(tx: Tracer, index: Variable) -> Variable:
     """Drawn numbers are tensors in the graph, and a list of tensors would index several dimensions."""
     kinds = torch._dynamo.variables
 
@@ -158,13 +158,27 @@ def _index(call: calls.Call) -> Variable | None:
         items = part.items if type(part) is kinds.ListVariable else ()
         return bool(items) and all(type(item) is kinds.UnspecializedPythonVariable for item in items)
 
-    index = call.args[1]
     parts = index.items if type(index) is kinds.TupleVariable else [index]
-    if not any(map(is_drawn, parts)) or not isinstance(call.args[0], kinds.TensorVariable):
+    if not any(map(is_drawn, parts)):
+        return index
+    return kinds.TupleVariable([variables.emit(tx, torch.stack, [p]) if is_drawn(p) else p for p in parts])
+
+
+def _get_items(call: calls.Call) -> Variable | None:
+    if not call.tx.output.random_calls or recipes.kind_of(call.args[0]) not in (
+        torch.Tensor,
+        torch.nn.Parameter,
+    ):
         return None
-    parts = [variables.emit(call.tx, torch.stack, [part]) if is_drawn(part) else part for part in parts]
-    function = variables.build(call.tx, call.function)
-    return function.call_function(call.tx, [call.args[0], kinds.TupleVariable(parts), *call.args[2:]], {})
+    if (index := _as_index(call.tx, call.args[1])) is call.args[1]:
+        return None
+    return variables.build(call.tx, call.function).call_function(call.tx, [call.args[0], index], {})
+
+
+def _set_items(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
+    *tracer, index, value = args  # Later releases pass the tracer.
+    tx = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return stock(*tracer, _as_index(tx, index), value, **kwargs)
 
 
 def _construct(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
@@ -181,7 +195,8 @@ def apply() -> Iterator[Undo]:
     yield methods.intercept(random.Random, {*_NUMBERS, *_POPULATION, "seed", "getstate", "setstate"}, _method)
     for function in (*_OPERATORS, int, float, round, abs, min, max):
         yield calls.intercept(function, compute, lazy=True)
-    yield calls.intercept(operator.getitem, _index, lazy=True)
+    yield calls.intercept(operator.getitem, _get_items, lazy=True)
+    yield wrap(torch._dynamo.variables.TensorVariable, "method___setitem__", _set_items)
     yield wrap(torch._dynamo.variables.misc.RandomClassVariable, "call_function", _construct)
 
 

@@ -87,7 +87,7 @@ def test_effects_before_a_raise_happen():
         print("checking", y := x * 2)
         if y.min() < 0:
             print("lowest", y.min(), f"of {y.numel()}")
-            raise ValueError("negative")
+            raise ValueError("negative: " + str(y.min()))
         print("passed")
         return y
 

@@ -128,3 +128,14 @@ def test_hooks_installed_once_under_a_lock():
 def test_trying_declines(declines):
     lock = threading.Lock()
     declines("time limit", lambda x: x + lock.acquire(blocking=False), X)
+
+
+def test_other_kinds_in_a_block():
+    condition, semaphore = threading.Condition(), threading.BoundedSemaphore()
+
+    def fn(x):
+        with condition, semaphore:
+            return x + 1
+
+    assert_compiles(fn, (X,), (-X,))
+    assert semaphore.acquire(blocking=False) and not condition._is_owned()

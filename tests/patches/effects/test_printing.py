@@ -152,3 +152,22 @@ def test_stream_in_python_that_the_frame_reads(declines):
 
     tee = Tee()
     declines("also uses", lambda x: (print("a", file=tee), x + len(tee.parts)), X)
+
+
+def test_joined_text_and_its_methods():
+    def fn(x):
+        print(", ".join(f"{value:.1f}" for value in x), "-".join(["a", "b"]), f"{x.sum():.1f}".rjust(9))
+        return x + 1
+
+    prints_alike(fn)
+
+
+def test_shapes_are_printed_before_an_operator_fails(capsys):
+    def fn(x):
+        y = x + 1
+        print(y.shape)
+        return y @ torch.ones(5)
+
+    with pytest.raises(RuntimeError):
+        torch.compile(fn, backend="eager")(X)
+    assert capsys.readouterr().out == "torch.Size([3])\n"

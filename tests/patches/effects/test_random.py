@@ -28,7 +28,14 @@ def shuffled(source, members):
     return members
 
 
+def masked(x, source):
+    y = x.clone()
+    y[source.sample(range(3), 2)] = 0
+    return y
+
+
 PROGRAMS = {
+    "assigned": masked,
     "numbers": lambda x, r: (
         x * r.randint(1, 9) + r.gauss(0, 1) * r.random(),
         r.randrange(0, 99, 3),
