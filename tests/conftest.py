@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+import textwrap
 import warnings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -45,3 +48,20 @@ def revert():
     """`dynamo_polyfills.revert`, until the end of the test."""
     yield dynamo_polyfills.revert
     dynamo_polyfills.apply()
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script, or else arguments, in a new interpreter with the given environment variables."""
+
+    def run(script=None, *args, status=0, **variables):
+        if script is not None:
+            (tmp_path / "script.py").write_text(textwrap.dedent(script))
+            args = ("script.py", *args)
+        done = subprocess.run(
+            [sys.executable, *args], cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run

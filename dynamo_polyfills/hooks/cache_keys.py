@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .. import catalog, registry
+from .. import catalog, registry, releases
 from ..patch import Undo
 from .attributes import put, wrap
 
@@ -85,7 +85,18 @@ def _vouched_calls() -> Iterator[Undo]:
     yield wrap("torch._functorch._aot_autograd.autograd_cache", "check_node_safe", check)
 
 
+def _precompile_keys() -> Iterator[Undo]:
+    """Dynamo's own cache is keyed before any tracing, when no one knows which patches will fire."""
+
+    def extend(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> str:
+        return f"{wrapped(*args, **kwargs)}-{fingerprint()}"
+
+    if releases.current() >= (2, 9):
+        yield wrap("torch._dynamo.package", "CompilePackage.source_id_from_fn", extend)
+
+
 SERVICES = {
+    "torch._dynamo": _precompile_keys,
     "torch._inductor.codecache": _graph_keys,
     "torch._functorch._aot_autograd.autograd_cache": _vouched_calls,
 }

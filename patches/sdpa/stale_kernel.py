@@ -12,33 +12,32 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import cache_keys, queries
-from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.hooks import cache_keys, calls, queries, variables
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_same
 
 from ._flags import attention_flags
 
-_CHOOSERS = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 
-
-def _chooses_a_kernel(target: Any) -> bool:
-    return getattr(target, "__name__", "").removesuffix(".default") in _CHOOSERS
+def _choosers() -> tuple[Any, ...]:
+    functional, operator = torch.nn.functional, torch.ops.aten.scaled_dot_product_attention
+    return functional.scaled_dot_product_attention, functional.multi_head_attention_forward, operator, operator.default
 
 
 def _key(targets: list[Any]) -> str | None:
-    return f"attention flags {attention_flags().hex()}" if any(map(_chooses_a_kernel, targets)) else None
+    chooses = set(map(id, targets)) & set(map(id, _choosers()))
+    return f"attention flags {attention_flags().hex()}" if chooses else None
 
 
-def _guard(wrapped: Any, output: Any, args: Any, kwargs: Any) -> Any:
-    if not output.export and _key(cache_keys.targets(args[0])):
-        queries.guard(output.root_tx, attention_flags)
+def _guard(call: calls.Call) -> None:
+    if not variables.is_export(call.tx):
+        queries.guard(call.tx, attention_flags)
         activity.fired(PATCH.id)
-    return wrapped(*args, **kwargs)
 
 
 def apply() -> Iterator[Undo]:
-    yield wrap(torch._dynamo.output_graph.OutputGraph, "call_user_compiler", _guard)
+    for chooser in _choosers():
+        yield calls.intercept(chooser, _guard, lazy=True)
     yield cache_keys.add(_key)
 
 
