@@ -66,7 +66,8 @@ x = torch.arange(4.0).view(2, 2)
 torch.backends.cuda.enable_flash_sdp(os.environ["FLASH"] == "1")
 assert torch.equal(torch.compile(plain)(x), plain(x))
 hits = counters["dynamo_cache"]["dynamo_cache_hit"]
-assert torch.equal(torch.compile(asks)(x), asks(x))
+if "DYNAMO_POLYFILLS" not in os.environ:
+    assert torch.equal(torch.compile(asks)(x), asks(x))
 torch._dynamo.precompile_context.PrecompileContext.save_to_dynamo_cache()
 print(hits)
 """

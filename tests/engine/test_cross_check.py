@@ -81,5 +81,5 @@ def test_does_not_use_up_the_recompile_limit():
 def test_views_of_one_tensor_stay_views(start, step, transposed):
     base = torch.arange(16.0).view(4, 4)
     view = (base.t() if transposed else base)[start::step]
-    report = cross_check(lambda a, b: b + 0, base, view, backend=spoiling(lambda out, i: [out[0], i[0].zero_()]))
+    report = cross_check(lambda a, b: b + 0 * a[0, 0], base, view, backend=spoiling(lambda out, i: [out[0], i[0].zero_()]))
     assert {d.where for d in report.differences} == {"args[0]", "args[1]"}

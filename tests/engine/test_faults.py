@@ -119,7 +119,7 @@ def test_another_library_wraps_the_same_attribute(revert, monkeypatch, first, st
     monkeypatch.setattr(owner, "call_function", vars(owner)["call_function"])
     if first == "ours":
         dynamo_polyfills.apply()
-    inner = vars(owner)["call_function"]
+    inner = owner.call_function
     if style == "wrapt":
         wrapt.wrap_function_wrapper(owner, "call_function", lambda f, _, a, k: seen.append(1) or f(*a, **k))
     else:
