@@ -16,6 +16,7 @@ import torch
 
 from .. import catalog, registry, releases
 from ..patch import Undo
+from . import variables
 from .attributes import put, wrap
 
 NAMESPACE = "dynamo_polyfills"
@@ -91,7 +92,14 @@ def _precompile_keys() -> Iterator[Undo]:
     def extend(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> str:
         return f"{wrapped(*args, **kwargs)}-{fingerprint()}"
 
+    def leave_out(wrapped: Any, output: Any, args: Any, kwargs: Any) -> Any:
+        """Our operators are registered while tracing, which a process with a warm cache would skip."""
+        if output.package and _our_code(targets(args[0])):
+            variables.keep_in_process(output.root_tx)
+        return wrapped(*args, **kwargs)
+
     if releases.current() >= (2, 9):
+        yield wrap("torch._dynamo.output_graph", "OutputGraph.call_user_compiler", leave_out)
         yield wrap("torch._dynamo.package", "CompilePackage.source_id_from_fn", extend)
 
 

@@ -2,41 +2,65 @@
 
 from __future__ import annotations
 
-import re
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from .. import releases
 from . import variables
 from .calls import Call
 from .variables import Tracer, Variable
 
 
-class _Answers:
-    """Has a property for each question, so that a stock attribute guard asks it again on every call."""
-
-
-answers = _Answers()
-_names: dict[tuple[Any, ...], str] = {}
 _PLAIN = (bool, int, str, bytes, type(None))
+
+
+@dataclass(eq=False)
+class _Question:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    expected: tuple[Any] | None = None
+    """Taken when the guards are first built. It is saved with them, where Dynamo saves its guards."""
+
+    def answer(self) -> Any:
+        try:
+            answer = self.function(*self.args)
+        except Exception as error:  # A guard must not raise. The traced program took its failure path.
+            return f"raised {error!r}"
+        return answer if type(answer) in _PLAIN else repr(answer)
+
+
+def ANSWER_MATCH(builder: Any, guard: Any, question: _Question) -> None:
+    """Builds the guard. Dynamo's logs show this name beside those of its own kinds of guard."""
+    (expected,) = question.expected = question.expected or (question.answer(),)
+    name = getattr(question.function, "__name__", question.function)
+    text = [f"{name}({', '.join(map(repr, question.args))}) == {expected!r}"]
+    stack = [guard.user_stack] if releases.current() >= (2, 11) else []
+    builder.guard_manager.root.add_lambda_guard(lambda _: question.answer() == expected, text, *stack)
 
 
 def guard(tx: Tracer, question: Callable[..., Any], *args: Any) -> None:
     """Recompile when `question(*args)` differs from what it gives outside the region being traced.
 
-    The question and its arguments are hashable and live as long as the process. An answer is a plain
-    value or has a stable `repr`.
+    The question and its arguments are hashable. An answer is a plain value or has a stable `repr`.
     """
-    from torch._dynamo.guards import GuardBuilder, install_guard
+    asked, key = vars(tx.output).setdefault("polyfills_questions", set()), (question, args, *map(type, args))
+    if key not in asked:
+        asked.add(key)
+        if getattr(tx.output, "package", None) and not _is_portable(key):
+            variables.keep_in_process(tx)
+        build = functools.partial(ANSWER_MATCH, question=_Question(question, args))
+        torch._dynamo.guards.install_guard(variables.module_source(tx, __name__).make_guard(build))
 
-    key = (question, args, tuple(map(type, args)))
-    if key not in _names:
-        label = re.sub(r"\W+", "_", f"{getattr(question, '__name__', 'ask')}{args!r:.60}")
-        _names[key] = f"{label}{len(_names)}"
-        setattr(_Answers, _names[key], property(lambda _: _comparable(question, args)))
-    source = variables.module_source(tx, __name__, "answers", _names[key])
-    install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+
+def _is_portable(value: Any) -> bool:
+    """Whether it would mean the same in another process, as plain values and importable functions do."""
+    if type(value) is tuple:
+        return all(map(_is_portable, value))
+    return type(value) in _PLAIN or variables.import_path(value) is not None
 
 
 def ask(tx: Tracer, question: Callable[..., Any], *args: Any) -> Variable:
@@ -90,11 +114,3 @@ def as_question(call: Call) -> tuple[Any, ...] | None:
 
 def _with_keywords(function: Callable[..., Any], args: tuple[Any, ...], *kwargs: tuple[str, Any]) -> Any:
     return function(*args, **dict(kwargs))
-
-
-def _comparable(question: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    try:
-        answer = question(*args)
-    except Exception as error:  # A guard must not raise. The traced program took its failure path.
-        return f"raised {error!r}"
-    return answer if type(answer) in _PLAIN else repr(answer)

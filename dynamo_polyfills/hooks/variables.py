@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -36,7 +38,25 @@ def module_source(tx: Tracer, module: str, *path: str) -> Any:
 
 def pin(tx: Tracer, value: Any) -> Any:
     """A source for any real object. The compiled code keeps the object alive."""
+    if path := import_path(value):
+        return module_source(tx, *path)
+    keep_in_process(tx)
     return torch._dynamo.source.GlobalSource(tx.output.install_global_by_id("__polyfills_pinned", value))
+
+
+def import_path(value: Any) -> tuple[str, str] | None:
+    """The module and name under which any process finds this function or class."""
+    if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)) and value.__module__:
+        found = getattr(sys.modules.get(value.__module__), value.__name__, None)
+        if found is value and value.__module__ != "__main__":
+            return value.__module__, value.__name__
+    return None
+
+
+def keep_in_process(tx: Tracer) -> None:
+    """Keep this frame out of Dynamo's precompile cache, because it refers to objects of this process."""
+    if getattr(tx.output, "package", None) and hasattr(tx.output, "bypass_package"):
+        tx.output.bypass_package("dynamo-polyfills traced something that exists only in this process")
 
 
 def attribute(tx: Tracer, variable: Variable, name: str) -> Variable:
