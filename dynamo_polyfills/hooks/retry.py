@@ -57,6 +57,8 @@ class Failure:
     export: bool
     tried: frozenset[Hashable]
     """The keys of the fixes taken so far."""
+    fixes: tuple[Fix, ...] = ()
+    """Those that this attempt ran under, oldest first."""
     notes: list[str] = field(default_factory=list)
     """A remedy that cannot help says why here. The user sees it if no other remedy helps."""
 
@@ -159,7 +161,7 @@ def _persist(attempt: Callable[[tuple[Fix, ...]], Any], export: bool) -> Any:
         except (torch._dynamo.exc.SkipFrame, torch._dynamo.exc.RestartAnalysis):
             raise
         except Exception as error:
-            failures.append(Failure(error, frames(error), export, tried))
+            failures.append(Failure(error, frames(error), export, tried, tuple(fixes.values())))
         else:
             for owner, where in owners:
                 activity.fired(owner, where)

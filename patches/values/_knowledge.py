@@ -1,0 +1,163 @@
+"""The values that one trace has taken as they are now, and the guard that they still are."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from dynamo_polyfills.hooks import retry, variables
+from dynamo_polyfills.hooks.variables import Tracer
+
+from . import _slices, _variants
+from ._slices import Impure, Slice
+
+Reading = Callable[[Any], Any]
+"""Takes what the program needs from a real value: its truth, its elements or its shape."""
+
+_FEW = 64
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Unknowable(Exception):
+    """The cause of a decline, by which the remedy knows that asking again will not help."""
+
+
+def site(tx: Tracer) -> Site:
+    return Site(tx.f_code.co_filename, tx.lineno)
+
+
+@dataclass
+class Knowledge:
+    reads: list[tuple[Node, Node, Reading, Any]] = field(default_factory=list)
+    """The last node that each read needs, the node that was read, how, and the answer."""
+    nodes: set[Node] = field(default_factory=set)
+    """All that the reads need."""
+    settled: set[Node] = field(default_factory=set)
+    """Small integer inputs that a read has depended on. Other reads of them are unlikely to add variants."""
+    origins: dict[str, Site] = field(default_factory=dict)
+    """Where each data-dependent symbol was made."""
+    places: dict[Site, None] = field(default_factory=dict)
+
+
+def of(output: Any) -> Knowledge:
+    return vars(output).setdefault("polyfills_knowledge", Knowledge())
+
+
+def read(tx: Tracer, node: Node, reading: Reading) -> tuple[Any] | None:
+    """The guarded answer, or None if this value is to stay unknown."""
+    output, known = tx.output, of(tx.output)
+    asked = any(fix.key == site(tx) for fix in retry.in_force())
+    try:
+        if output.current_tracer.parent is not None:
+            raise Impure("it is read inside a branch, loop, checkpoint or other subgraph")
+        nodes = _slices.needed(output.graph, [node])
+        roots = _slices.roots(nodes)
+        if not asked and not roots <= known.settled:
+            return None
+        piece = Slice.of(output, nodes)
+        try:
+            answer = reading(piece.now(node))
+        except Impure:
+            raise
+        except Exception as error:
+            raise Impure(f"computing it raised {type(error).__name__}: {error}") from error
+    except Impure as reason:
+        if not asked:
+            return None
+        try:
+            raise Unknowable from reason
+        except Unknowable:
+            variables.decline(f"the value at {site(tx)} is not known ahead of the graph, because {reason}.")
+    if asked and reading is not bool:
+        known.settled |= {root for root in roots if all(map(_is_small_integer, _slices.fakes(root)))}
+    if asked:
+        known.places[site(tx)] = None
+    known.nodes.update(nodes)
+    known.reads.append((nodes[-1], node, reading, answer))
+    return (answer,)
+
+
+def _is_small_integer(tensor: torch.Tensor) -> bool:
+    count = tensor.numel()
+    count = count if isinstance(count, int) else count.node.hint
+    return not tensor.is_floating_point() and count is not None and count <= _FEW
+
+
+class _Miss(Exception):
+    pass
+
+
+def install_guard(tx: Tracer) -> None:
+    """Call once, when the trace has ended and before Dynamo removes the nodes that only we have read."""
+    output, known = tx.output, of(tx.output)
+    if not known.reads:
+        return
+    checks: list[tuple[Reading, str]] = []
+    due = collections.defaultdict(list)
+    for last, node, reading, answer in known.reads:
+        due[last].append((node, reading, answer))
+    copies: dict[Node, Node] = {}
+
+    def expect(index: int, value: Any) -> None:
+        reading, expected = checks[index]
+        if repr(reading(value)) != expected:  # By text, so that NaN equals itself and -0.0 differs from 0.0.
+            raise _Miss
+
+    def after(node: Node, copy: Node) -> None:
+        copies[node] = copy
+        for source, reading, answer in due[node]:
+            copy.graph.call_function(expect, (len(checks), copies[source]))
+            checks.append((reading, repr(answer)))
+
+    piece = Slice.of(output, [node for node in output.graph.nodes if node in known.nodes], after)
+    piece.graph.output(None)
+    program = torch.fx.GraphModule(piece.holder, piece.graph).forward
+
+    def holds(*inputs: Any) -> bool:
+        try:
+            with _slices.aside():
+                program(*inputs)
+        except Exception:  # Whatever else went wrong, a new trace will meet it and report it.
+            return False
+        return True
+
+    places = [str(place) for place in known.places]
+    build = functools.partial(VALUES_MATCH, holds=holds, inputs=list(map(_expression, piece.inputs)), places=places)
+    variables.keep_in_process(tx)
+    torch._dynamo.guards.install_guard(variables.module_source(tx, __name__).make_guard(build))
+    _variants.note(output.root_tx.f_code, places)
+
+
+def _expression(argument: Any) -> str:
+    name = argument.source.name
+    name = name() if callable(name) else name
+    return f"___polyfills_tensor({name})" if argument.pass_arg_as_tensor else name
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    """A Python number as Dynamo hands it to the graph."""
+    return torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)
+
+
+def VALUES_MATCH(builder: Any, guard: Any, holds: Any, inputs: list[str], places: list[str]) -> None:
+    """Runs after the other guards, which vouch for the types and shapes of the inputs."""
+    guards = torch._dynamo.guards
+    names = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS
+    builder.add_python_lambda_leaf_guard_to_root(
+        [f"___polyfills_holds({', '.join(inputs)})"],
+        [f"the tensor values read at {', '.join(places)} are unchanged"],
+        closure_vars={**names, "___polyfills_holds": holds, "___polyfills_tensor": _as_tensor},
+    )

@@ -1,0 +1,95 @@
+"""`mask = None if keep.all() else keep` and `for h, w in grid.tolist():` cannot be one graph for every value.
+
+As a last resort the frame is traced with the value that it has now. A guard computes the value again before
+each call, so nothing has happened yet when it differs, and Dynamo compiles another variant.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dynamo_polyfills.hooks import retry
+from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.patch import Patch, Undo
+from dynamo_polyfills.probing import assert_compiles
+
+from ._variants import explain_limit
+
+_NEEDS_A_VALUE = (
+    "ata-dependent",
+    "ata dependent",
+    "DataDependent",
+    "Dynamic control flow",
+    "Dynamic slicing",
+    "generic_jump",
+    "dynamic shape operator",
+    "Tensor.item",
+    "Tensor.tolist",
+)
+_ATTEMPTS = 64
+
+
+@contextlib.contextmanager
+def _session() -> Iterator[None]:
+    from ._reads import hooks
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(hooks())
+        stack.enter_context(
+            retry.switch_on("capture_scalar_outputs", "capture_dynamic_output_shape_ops").context()
+        )
+        yield
+
+
+def _remedy(failure: retry.Failure) -> retry.Fix | None:
+    if failure.export or not failure.frames or len(failure.tried) > _ATTEMPTS:
+        return None
+    from ._reads import Unknowable, blamed_sites
+
+    if any(isinstance(error, Unknowable) for error in retry.chain(failure.error)):
+        return _withdraw(failure) if failure.frames[0].tracer.output.current_tracer.parent else None
+    needs_a_value = failure.mentions(*_NEEDS_A_VALUE) or failure.frames[0].opname == "GET_ITER"
+    if not failure.notes or not any(fix.code for fix in failure.fixes):
+        for site in blamed_sites(failure, needs_a_value):
+            if site not in failure.tried:
+                return retry.Fix(site, f"taking the value at {site} as it is now", _session)
+    converted = {id(fix.code[1]) for fix in failure.fixes if fix.code}
+    suspect = needs_a_value or failure.notes or failure.mentions("dynamo-polyfills declined")
+    return _withdraw(failure) if suspect or id(failure.frames[0].code) in converted else None
+
+
+def _withdraw(failure: retry.Failure) -> retry.Fix | None:
+    """Go back on converting a function's control flow, so that its branches ask for their values again."""
+    conversions = [fix for fix in reversed(failure.fixes) if fix.code]
+    on_the_stack = [fix for frame in failure.frames for fix in conversions if fix.code and fix.code[1] is frame.code]
+    for fix in on_the_stack + conversions:
+        return retry.Fix(("withdraw", fix.key), f"going back on {fix.summary}", withdraws=(fix.key,))
+    return None
+
+
+def apply() -> Iterator[Undo]:
+    yield retry.register(_remedy, rank=100)
+    yield wrap(torch._dynamo.convert_frame, "_compile", explain_limit)
+
+
+def probe() -> None:
+    def pool(x: torch.Tensor, sizes: torch.Tensor) -> Any:
+        weights = None if (sizes == sizes[0]).all() else sizes
+        means = [part.mean() for part in x.split(sizes.tolist())]
+        return torch.stack(means) if weights is None else dict(zip(sizes.tolist(), means, strict=True))
+
+    x = torch.arange(4.0)
+    assert_compiles(pool, (x, torch.tensor([2, 2])), (x, torch.tensor([1, 3])), (x, torch.tensor([2, 2])))
+
+
+PATCH = Patch(
+    id="values.specialise",
+    summary="Compile a variant for each value of a tensor that decides shapes or structure",
+    torch="2.5-2.16",
+    apply=apply,
+    probe=probe,
+)
