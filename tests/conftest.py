@@ -59,7 +59,12 @@ def python(tmp_path):
             (tmp_path / "script.py").write_text(textwrap.dedent(script))
             args = ("script.py", *args)
         done = subprocess.run(
-            [sys.executable, *args], cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True, timeout=600
+            [sys.executable, *args],
+            cwd=tmp_path,
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+            timeout=600,
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import traceback
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 

@@ -14,7 +14,6 @@ from . import variables
 from .calls import Call
 from .variables import Tracer, Variable
 
-
 _PLAIN = (bool, int, str, bytes, type(None))
 
 

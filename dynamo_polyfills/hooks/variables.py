@@ -47,9 +47,9 @@ def pin(tx: Tracer, value: Any) -> Any:
 def import_path(value: Any) -> tuple[str, str] | None:
     """The module and name under which any process finds this function or class."""
     if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)) and value.__module__:
-        found = getattr(sys.modules.get(value.__module__), value.__name__, None)
-        if found is value and value.__module__ != "__main__":
-            return value.__module__, value.__name__
+        module, name = value.__module__, value.__name__
+        if getattr(sys.modules.get(module), name, None) is value and module != "__main__":
+            return module, name
     return None
 
 
@@ -111,11 +111,12 @@ def decline(reason: str) -> NoReturn:
 
 def throw(tx: Tracer, kind: type[BaseException], *args: Any) -> NoReturn:
     """Raise an exception in the traced program, where its handlers can catch it."""
-    exception = build(tx, kind).call_function(tx, [build(tx, arg) for arg in args], {})
-    if releases.current() < (2, 6):
-        tx.exn_vt_stack.append(exception)
+    arguments = [build(tx, arg) for arg in args]
+    if releases.current() < (2, 7):
+        tx.exn_vt_stack.append(torch._dynamo.variables.ExceptionVariable(kind, arguments))
         raise torch._dynamo.exc.observed_exception_map.get(kind, torch._dynamo.exc.ObservedException)
-    inline(tx, _raise, [exception])
+    maker = build(tx, kind, None if kind.__module__ == "builtins" else pin(tx, kind))
+    inline(tx, _raise, [maker.call_function(tx, arguments, {})])
     raise AssertionError("unreachable")
 
 

@@ -13,7 +13,6 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import torch
 from torch._dynamo import variables as kinds
 from torch._dynamo.bytecode_transformation import create_instruction
 from torch._dynamo.codegen import PyCodegen

@@ -21,7 +21,12 @@ from ._flags import attention_flags
 
 def _choosers() -> tuple[Any, ...]:
     functional, operator = torch.nn.functional, torch.ops.aten.scaled_dot_product_attention
-    return functional.scaled_dot_product_attention, functional.multi_head_attention_forward, operator, operator.default
+    return (
+        functional.scaled_dot_product_attention,
+        functional.multi_head_attention_forward,
+        operator,
+        operator.default,
+    )
 
 
 def _key(targets: list[Any]) -> str | None:

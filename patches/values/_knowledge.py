@@ -135,7 +135,9 @@ def install_guard(tx: Tracer) -> None:
         return True
 
     places = [str(place) for place in known.places]
-    build = functools.partial(VALUES_MATCH, holds=holds, inputs=list(map(_expression, piece.inputs)), places=places)
+    build = functools.partial(
+        VALUES_MATCH, holds=holds, inputs=list(map(_expression, piece.inputs)), places=places
+    )
     variables.keep_in_process(tx)
     torch._dynamo.guards.install_guard(variables.module_source(tx, __name__).make_guard(build))
     _variants.note(output.root_tx.f_code, places)

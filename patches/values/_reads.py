@@ -1,4 +1,4 @@
-"""The places at which a trace needs a tensor's value. These hooks stand only during an attempt. Imports Dynamo."""
+"""Hooks, for one attempt, at the places where a trace needs a tensor's value. Imports Dynamo."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from dynamo_polyfills.patch import Undo
 
 from . import _knowledge
 from ._knowledge import Reading, Site, Unknowable, read
-from ._slices import fakes
+from ._slices import READERS, fakes
 
 __all__ = ["Unknowable", "blamed_sites", "hooks"]
 
@@ -117,7 +117,9 @@ def _step(stock: Any, tx: Tracer, args: Any, kwargs: Any) -> Any:
 
 def _method(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable:
     tx, name, *_ = args
-    if name in ("item", "tolist") and (answer := read(tx, tensor.as_proxy().node, operator.methodcaller(name))):
+    if name in ("item", "tolist") and (
+        answer := read(tx, tensor.as_proxy().node, operator.methodcaller(name))
+    ):
         return _nested(tx, answer[0])
     return stock(*args, **kwargs)
 
@@ -158,9 +160,10 @@ def _operator(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
     numbers: dict[torch.fx.Node, int] = {}
 
     def answer(dispatch: Any, mode: Any, args: Any, kwargs: Any) -> Any:
-        if args[0] is torch.ops.aten._local_scalar_dense.default and not args[2][0].is_floating_point():
+        is_read = args[0] is torch.ops.aten._local_scalar_dense.default and not args[2][0].is_floating_point()
+        if is_read and torch._dynamo.utils.get_current_node() is node:
             for source in node.all_input_nodes:
-                if source.meta.get("example_value") is args[2][0] and node.target != "item":
+                if source.meta.get("example_value") is args[2][0]:
                     if taken := read(tx, source, _item):
                         numbers[source] = taken[0]
                         return taken[0]
@@ -179,6 +182,9 @@ def _operator(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
 
 
 def _takes_scalars(node: torch.fx.Node) -> bool:
+    """Whether it may read a scalar for its own use. `item` and the other patches' readers hand it on."""
+    if node.target == "item" or getattr(node.target, "__module__", None) in READERS:
+        return False
     return any(t.dim() <= 1 and not t.is_floating_point() for arg in node.all_input_nodes for t in fakes(arg))
 
 
@@ -192,16 +198,19 @@ def _pass_numbers(node: torch.fx.Node, numbers: dict[torch.fx.Node, int]) -> Non
 
 
 def _shapes(value: Any) -> list[int]:
+    """The sizes of the tensors in a result, or the result itself if it is an integer."""
+    if isinstance(value, (int, torch.SymInt)):
+        return [value]
     tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
     return [size for tensor in tensors for size in tensor.shape]
 
 
 def _take_sizes(tx: Tracer, node: torch.fx.Node) -> None:
     origins, value = _knowledge.of(tx.output).origins, node.meta.get("example_value")
-    sizes = [value] if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)) else _shapes(value)
+    sizes = [value] if isinstance(value, (torch.SymFloat, torch.SymBool)) else _shapes(value)
     new = {str(symbol) for size in sizes for symbol in free_unbacked_symbols(size)} - set(origins)
     origins.update(dict.fromkeys(new, _knowledge.site(tx)))
-    if new and fakes(node) and (answer := read(tx, node, _shapes)):
+    if new and _shapes(value) and (answer := read(tx, node, _shapes)):
         for size, real in zip(sizes, answer[0], strict=True):
             if free_unbacked_symbols(size):
                 torch._check(size == real)

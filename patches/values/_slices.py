@@ -12,7 +12,19 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-_HOMES = ("torch", "_operator", "operator", "math", "builtins", "einops", "dynamo_polyfills.patches.control_flow")
+_PATCHES = "dynamo_polyfills.patches"
+READERS = (f"{_PATCHES}.torch_api.tensor_as_number", f"{_PATCHES}.torch_api._padding")
+_HOMES = (
+    "torch",
+    "_operator",
+    "operator",
+    "math",
+    "builtins",
+    "einops",
+    f"{_PATCHES}.control_flow",
+    *READERS,
+)
+"""The modules whose functions in a graph do nothing but compute."""
 _AUTOCAST = (torch.amp._enter_autocast, torch.amp._exit_autocast)
 
 
@@ -42,7 +54,11 @@ def _may_write(node: Node, storages: set[int]) -> bool:
     given = {t.untyped_storage()._cdata for arg in plain for t in fakes(arg)}
     if not given & storages:
         return False
-    return node.meta.get("example_value") is None or node.target is operator.setitem or bool(_storages(node) & storages)
+    return (
+        node.meta.get("example_value") is None
+        or node.target is operator.setitem
+        or bool(_storages(node) & storages)
+    )
 
 
 def needed(graph: Graph, wanted: Iterable[Node]) -> list[Node]:
@@ -67,7 +83,7 @@ def roots(nodes: list[Node]) -> set[Node]:
 
 @dataclass
 class Slice:
-    """A copy of some nodes that writes to no input and leaves the random streams and autocast as they were."""
+    """A copy of some nodes that writes to no input and leaves the process as it was."""
 
     graph: Graph
     holder: torch.nn.Module
@@ -138,7 +154,9 @@ def _random_state(devices: set[torch.device]) -> list[torch.Tensor]:
 @contextlib.contextmanager
 def aside() -> Iterator[None]:
     """Record no gradients, and undo what a slice that stops inside an autocast block leaves behind."""
-    state = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    state = [
+        (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")
+    ]
     depth = torch.autocast_increment_nesting()
     try:
         with torch.no_grad():

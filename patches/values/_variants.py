@@ -23,8 +23,8 @@ def explain_limit(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if places and any(word in f"{type(error).__name__}{error}" for word in ("LimitHit", "limit reached")):
             retry.annotate(
                 error,
-                f"dynamo-polyfills: `{args[0].co_name}` is compiled once for each value of the tensors read at "
-                f"{', '.join(places)}, and they keep changing. Pad or bucket those inputs, raise Dynamo's "
+                f"dynamo-polyfills: `{args[0].co_name}` is compiled once for each value of the tensors read "
+                f"at {', '.join(places)}, and they keep changing. Pad or bucket those inputs, raise Dynamo's "
                 "recompile limit, or compile without fullgraph=True.",
             )
         raise

@@ -65,7 +65,9 @@ def _remedy(failure: retry.Failure) -> retry.Fix | None:
 def _withdraw(failure: retry.Failure) -> retry.Fix | None:
     """Go back on converting a function's control flow, so that its branches ask for their values again."""
     conversions = [fix for fix in reversed(failure.fixes) if fix.code]
-    on_the_stack = [fix for frame in failure.frames for fix in conversions if fix.code and fix.code[1] is frame.code]
+    on_the_stack = [
+        fix for frame in failure.frames for fix in conversions if fix.code and fix.code[1] is frame.code
+    ]
     for fix in on_the_stack + conversions:
         return retry.Fix(("withdraw", fix.key), f"going back on {fix.summary}", withdraws=(fix.key,))
     return None

@@ -73,7 +73,9 @@ def test_explain_passes_output_and_status_through(python, tmp_path):
 
 
 def test_explain_refuses_a_missing_script(python):
-    assert "no script 'nope.py'" in python(None, "-m", "dynamo_polyfills", "explain", "nope.py", status=2).stderr
+    assert (
+        "no script 'nope.py'" in python(None, "-m", "dynamo_polyfills", "explain", "nope.py", status=2).stderr
+    )
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])

@@ -56,9 +56,15 @@ def test_finds_a_wrong_gradient_and_writes_none(holder):
 
 
 def test_leaves_arguments_modules_and_random_streams_alone():
-    model, x, state = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Dropout()), X.clone(), torch.get_rng_state()
+    model, x, state = (
+        torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Dropout()),
+        X.clone(),
+        torch.get_rng_state(),
+    )
     assert cross_check(model, x, then=[(x * 2,)]) and cross_check(lambda x: x.mul_(2), x)
-    assert model[0].num_batches_tracked == 0 and torch.equal(x, X) and torch.equal(torch.get_rng_state(), state)
+    assert (
+        model[0].num_batches_tracked == 0 and torch.equal(x, X) and torch.equal(torch.get_rng_state(), state)
+    )
 
 
 def test_reports_a_function_that_does_not_compile():
@@ -81,5 +87,7 @@ def test_does_not_use_up_the_recompile_limit():
 def test_views_of_one_tensor_stay_views(start, step, transposed):
     base = torch.arange(16.0).view(4, 4)
     view = (base.t() if transposed else base)[start::step]
-    report = cross_check(lambda a, b: b + 0 * a[0, 0], base, view, backend=spoiling(lambda out, i: [out[0], i[0].zero_()]))
+    report = cross_check(
+        lambda a, b: b + 0 * a[0, 0], base, view, backend=spoiling(lambda out, i: [out[0], i[0].zero_()])
+    )
     assert {d.where for d in report.differences} == {"args[0]", "args[1]"}

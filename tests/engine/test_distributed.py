@@ -76,7 +76,9 @@ def test_losses_match_eager_with_ddp_and_fsdp(python, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
-    python(None, *launch, f"--master-port={port}", "train.py", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    python(
+        None, *launch, f"--master-port={port}", "train.py", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES=""
+    )
     for rank in (0, 1):
         for eager, compiled in json.loads((tmp_path / f"rank{rank}.json").read_text()).values():
             assert compiled == pytest.approx(eager, rel=1e-4)

@@ -42,7 +42,9 @@ def torch_internals():
     """The identity of every function and table entry in torch's modules and their classes."""
     found = {}
     for name, module in list(sys.modules.items()):
-        if name.startswith(("torch._dynamo", "torch.export", "torch.nn", "torch._higher", "torch._functorch")):
+        if name.startswith(
+            ("torch._dynamo", "torch.export", "torch.nn", "torch._higher", "torch._functorch")
+        ):
             for key, value in list(getattr(module, "__dict__", {}).items()):
                 if isinstance(value, type) and type(value) is not wrapt.FunctionWrapper:
                     found.update({(name, key, k): id(v) for k, v in vars(value).items() if callable(v)})
@@ -152,7 +154,9 @@ def test_four_threads_compile_at_once():
         def fn(x):
             return x + shift + torch.backends.cudnn.is_available() + torch.cuda.device_count()
 
-        compiled = torch.compile(dynamo_polyfills.comparison.with_own_cache(fn), fullgraph=True, backend="eager")
+        compiled = torch.compile(
+            dynamo_polyfills.comparison.with_own_cache(fn), fullgraph=True, backend="eager"
+        )
         return compiled(X), fn(X)
 
     assert_patches_work()

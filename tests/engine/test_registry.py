@@ -81,7 +81,9 @@ def test_a_prerelease_gets_the_previous_releases_patches(revert, monkeypatch, re
     module = pytest.importorskip(f"{catalog.PACKAGE}.sdpa.params")
     with monkeypatch.context() as change:
         revert("sdpa.params")
-        change.setattr(module, "PATCH", dataclasses.replace(module.PATCH, torch=f"2.{minor - 1}", apply=apply))
+        change.setattr(
+            module, "PATCH", dataclasses.replace(module.PATCH, torch=f"2.{minor - 1}", apply=apply)
+        )
         change.setattr(registry.catalog, "ids", lambda: ("sdpa.params",))
         change.setattr(torch, "__version__", f"{major}.{minor}.0")
         dynamo_polyfills.apply()

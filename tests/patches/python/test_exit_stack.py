@@ -45,6 +45,7 @@ def test_close_and_pop_all():
     assert_compiles(fn, (torch.ones(2, 2),))
 
 
+@pytest.mark.torch("2.7-2.16")
 def test_an_exception_leaves_the_contexts():
     def fn(x):
         try:

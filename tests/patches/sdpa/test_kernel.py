@@ -74,7 +74,6 @@ FORMS = {
     "nested": nested,
     "exit stack": stacked,
     "sdp_kernel": legacy,
-    "exception": caught,
     "decorated method": lambda q: (DECORATED(q), attend(q)),
     "decorated inside": lambda q: sdpa_kernel(MATH)(attend)(q),
 }
@@ -84,6 +83,11 @@ FORMS = {
 @pytest.mark.parametrize("fn", FORMS.values(), ids=FORMS)
 def test_call_forms(fn):
     assert_compiles(fn, (Q,))
+
+
+@pytest.mark.torch("2.7-2.16")
+def test_a_caught_exception_leaves_the_block():
+    assert_compiles(caught, (Q,))
 
 
 def test_decorators_that_differ_only_in_their_backend():

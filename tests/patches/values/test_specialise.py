@@ -91,7 +91,10 @@ def test_a_value_that_keeps_changing_ends_in_a_message():
         return x + 1, "a" * int(n.sum())
 
     compiled = torch.compile(fn, fullgraph=True, backend="eager")
-    with torch._dynamo.config.patch(cache_size_limit=3), pytest.raises(Exception, match="keep changing") as caught:
+    with (
+        torch._dynamo.config.patch(cache_size_limit=3),
+        pytest.raises(Exception, match="keep changing") as caught,
+    ):
         for n in range(5):
             assert_same(compiled(X, torch.tensor([n, 0])), fn(X, torch.tensor(n)))
     assert n == 3 and f"{__file__}:{fn.__code__.co_firstlineno + 1}" in str(caught.value)
