@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from dynamo_polyfills import releases
 from dynamo_polyfills.hooks import calls, tensors, variables
+from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
@@ -36,6 +38,10 @@ def _tolist(call: calls.Call) -> Variable | None:
 
 def changes() -> Iterator[Undo]:
     yield _fixes.data_dependent_sizes()
+    if (2, 6) <= releases.current() <= (2, 8):
+        # This pass only saves recompiles for float arguments, and here it fails on floats read from tensors.
+        module = "torch._functorch._aot_autograd.jit_compile_runtime_wrappers"
+        yield wrap(module, "tensorify_python_scalars", lambda stock, _, args, kwargs: None)
     yield tensors.intercept_method("tolist", _tolist)
 
 

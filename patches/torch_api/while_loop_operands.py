@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from dynamo_polyfills import releases
-from dynamo_polyfills.hooks import calls, retry, tensors
+from dynamo_polyfills.hooks import calls, retry, tensors, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 
@@ -32,8 +32,22 @@ def _separate(call: calls.Call) -> Variable:
     return result
 
 
+def _copy_all(call: calls.Call) -> Variable:
+    """For the releases that reject the loop while they trace its body."""
+    carried = call.args[2].items
+    originals = list(carried)
+    carried[:] = [
+        variables.emit(call.tx, torch.clone, [item]) if tensors.is_tensor(item.realize()) else item
+        for item in originals
+    ]
+    try:
+        return call.stock()
+    finally:
+        carried[:] = originals
+
+
 def changes() -> Iterator[Undo]:
-    yield calls.intercept(torch.ops.higher_order.while_loop, _separate)
+    yield calls.intercept(torch.ops.higher_order.while_loop, _copy_all)
 
 
 def _concerned(failure: retry.Failure) -> bool:
@@ -42,9 +56,9 @@ def _concerned(failure: retry.Failure) -> bool:
 
 def apply() -> Iterator[Undo]:
     if releases.current() <= (2, 6):
-        yield from changes()
+        yield calls.intercept(torch.ops.higher_order.while_loop, _separate)
     else:
-        yield _fixes.when(_concerned, "copying the tensors that the loop both carries and reads", changes)
+        yield _fixes.when(_concerned, "copying the tensors that the loop carries", changes)
 
 
 def probe() -> None:
