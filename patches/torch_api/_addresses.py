@@ -15,6 +15,7 @@ from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
 
 from ._stand_in import StandIn
+from .addresses import QUESTIONS
 from .storage_size import storage_size
 
 _ALLOCATOR_ALIGNMENT = 64
@@ -109,6 +110,16 @@ class Storage(StandIn):
     do_size = do_nbytes
 
 
+def _about_an_input(call: calls.Call) -> Variable | None:
+    """A question that the guards of a tensor do not settle, so it gets a guard of its own."""
+    if call.kwargs or not all(map(tensors.is_tensor, call.args)):
+        return None
+    if any(arg.source is None or variables.example(arg)._version for arg in call.args):
+        variables.decline(f"{call.function}() is known for unchanged inputs only. Ask outside the region")
+    sources = [arg.source for arg in call.args]
+    return variables.constant(boundary.guard(call.tx, getattr(torch.Tensor, call.function), *sources))
+
+
 def _arithmetic(call: calls.Call) -> Variable | None:
     address, operand = call.args
     if not isinstance(address, Address) or not operand.is_python_constant():
@@ -133,6 +144,8 @@ def _compare(equal: bool, stock: Callable[..., Variable], tx: Tracer, args: Any,
 def install() -> Iterator[Undo]:
     yield tensors.intercept_method("data_ptr", lambda c: Address(c.tx, variables.example(c.args[0]), False))
     yield tensors.intercept_method("untyped_storage", lambda call: Storage(call.args[0]))
+    for name in QUESTIONS:
+        yield tensors.intercept_method(name, _about_an_input)
     yield calls.intercept(operator.mod, _arithmetic)
     yield calls.intercept(operator.and_, _arithmetic)
     # The table holds methods that were bound at import, out of reach of `intercept`.

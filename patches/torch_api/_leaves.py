@@ -6,6 +6,7 @@ that requires grad, or, if it outlives the call, is itself an input that the gra
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -159,6 +160,18 @@ def _parameter(call: calls.Call) -> Variable | None:
     return make(call.tx, data, requires_grad=_flag(call, 1), parameter=True)
 
 
+def _set_flag(call: calls.Call) -> Variable | None:
+    target, name, value = call.args
+    if not tensors.is_tensor(target) or name.as_python_constant() != "requires_grad":
+        return None
+    done = _requires_grad_(dataclasses.replace(call, args=[target, value]))
+    return None if done is None else variables.constant(None)
+
+
+def _legacy_variable(data: torch.Tensor, requires_grad: bool = False) -> torch.Tensor:
+    return data.detach().requires_grad_() if requires_grad else data.detach()
+
+
 def _attribute(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable:
     tx, name = args
     if name in _OF_A_LEAF and tensor.as_proxy().node in boundary.state(tx, Made).nodes:
@@ -183,3 +196,5 @@ def install() -> Iterator[Undo]:
     yield wrap(torch._dynamo.variables.TorchInGraphFunctionVariable, "call_function", factory)
     yield tensors.intercept_method("requires_grad_", _requires_grad_)
     yield calls.intercept(torch.nn.Parameter, _parameter)
+    yield calls.intercept(setattr, _set_flag)
+    yield calls.redirect(torch.autograd.Variable, _legacy_variable)

@@ -43,7 +43,7 @@ def _forward(mode: str, values: Any, batch_sizes: Any, wanted: Any, borrowed: An
         stack.enter_context(_recording())
         # The graph reuses its buffers, so autograd must hold none of them.
         values = [
-            (value.detach().clone() if copy else value.detach()).requires_grad_(flag)
+            (value.detach().clone() if copy else value.detach()).requires_grad_(bool(flag))
             for value, flag, copy in zip(values, wanted, borrowed, strict=True)
         ]
         results = _kernel(mode, values, None if batch_sizes is None else batch_sizes.clone(), *options)
@@ -69,12 +69,13 @@ def _backward(tape: torch.Tensor, grads: Any, like: Any) -> list[torch.Tensor]:
     return [grad.clone(memory_format=torch.contiguous_format) for grad in found]
 
 
+# Activation checkpointing looks at `place` to learn whose random state to save.
 _rnn = define(
-    "rnn(str mode, Tensor[] values, Tensor? batch_sizes, int[] wanted, int[] borrowed, ScalarType? autocast, "
+    "rnn(Tensor place, str mode, Tensor[] values, Tensor? batch_sizes, int[] wanted, int[] borrowed, ScalarType? autocast, "
     "str dtypes, int serial, bool bias, int layers, float dropout, bool train, bool bidirectional)"
     " -> Tensor[]",
-    lambda mode, values, sizes, wanted, *rest: _forward(mode, values, sizes, list(map(bool, wanted)), *rest),
-    _fake_forward,
+    lambda place, *args: _forward(*args),
+    lambda place, *args: _fake_forward(*args),
     torch.Tag.nondeterministic_seeded,
 )
 _rnn_backward = define(
@@ -87,7 +88,7 @@ _rnn_backward = define(
 class _Recurrent(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mode: str, batch_sizes: Any, wanted: Any, rest: Any, *values: Any) -> Any:
-        *results, ctx.tape = _rnn(mode, values, batch_sizes, wanted, *rest)
+        *results, ctx.tape = _rnn(values[0], mode, values, batch_sizes, wanted, *rest)
         ctx.wanted, ctx.like = wanted, [v.detach() for v, flag in zip(values, wanted, strict=True) if flag]
         return tuple(results)
 

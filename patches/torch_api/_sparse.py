@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls, tensors, variables
+from dynamo_polyfills.hooks import boundary, calls, objects, tensors, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
@@ -98,7 +98,7 @@ def _build(stock: Any, builder: Any, args: Any, kwargs: Any) -> Variable:
         return stock(*args, **kwargs)
     if value.requires_grad or value.dim() != 2 or value.is_complex():
         variables.decline("a sparse tensor must be a real matrix that does not require grad")
-    torch._dynamo.guards.install_guard(source.make_guard(torch._dynamo.guards.GuardBuilder.TYPE_MATCH))
+    objects.guard(source, "TYPE_MATCH")
     real = torch._dynamo.variables.UserDefinedObjectVariable(object(), source=source)
     carried = boundary.before(tx, carrier, real, example=carrier(value))
     return Sparse(boundary.guard(tx, _facts, source), carried, source=source)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls, tensors, variables
+from dynamo_polyfills.hooks import boundary, calls, objects, tensors, variables
 from dynamo_polyfills.hooks.attributes import put, shared, wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
@@ -174,7 +174,7 @@ class Generator(StandIn):
 
 def existing(tx: Tracer, real: torch.Generator, source: Any) -> Generator:
     streams = boundary.state(tx, Streams)
-    torch._dynamo.guards.install_guard(source.make_guard(torch._dynamo.guards.GuardBuilder.TYPE_MATCH))
+    objects.guard(source, "TYPE_MATCH")
     streams.sources.append(source)
     boundary.guard(tx, _roles, *reversed(streams.sources))
     if id(real) not in streams.given:

@@ -12,6 +12,8 @@ from dynamo_polyfills.probing import assert_scenario
 
 from . import _fixes
 
+QUESTIONS = ("is_pinned", "is_shared", "is_set_to")
+
 
 def changes() -> Iterator[Undo]:
     from . import _addresses
@@ -21,7 +23,7 @@ def changes() -> Iterator[Undo]:
 
 def _concerned(failure: retry.Failure) -> bool:
     # Later releases report an ordinary TypeError, which does not say where the number came from.
-    asks = any({"data_ptr", "untyped_storage"} & set(frame.code.co_names) for frame in failure.frames)
+    asks = any({"data_ptr", "untyped_storage", *QUESTIONS} & set(frame.code.co_names) for frame in failure.frames)
     return not failure.export and (asks or failure.mentions("DataPtrVariable", "UntypedStorageVariable"))
 
 
@@ -39,7 +41,7 @@ def probe() -> None:
 
 PATCH = Patch(
     id="torch_api.addresses",
-    summary="Check the alignment of `data_ptr()`, compare addresses and read the size of a storage",
+    summary="Check the alignment of `data_ptr()`, compare addresses and ask about a storage",
     torch="2.5-2.16",
     apply=apply,
     probe=probe,

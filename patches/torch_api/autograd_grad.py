@@ -87,10 +87,19 @@ def _accumulator(fake: torch.Tensor) -> Any:
         return fake.grad_fn or fake.view_as(fake).grad_fn.next_functions[0][0]
 
 
+def _listed(values: Any) -> list[torch.Tensor]:
+    if isinstance(values, dict):
+        raise TypeError("autograd.grad cannot be traced with a dict of inputs. Pass its values")
+    return list(values)
+
+
 def _grad(call: calls.Call) -> Variable:
     boundary.require_top_level(call.tx, "autograd.grad")
     given = inspect.signature(torch.autograd.grad).bind(*call.args, **call.kwargs).arguments
     given.pop("retain_graph", None)
+    for name in ("outputs", "inputs"):
+        if not tensors.is_tensor(given[name]):  # It may be an iterator, such as `parameters()`.
+            given[name] = variables.inline(call.tx, _listed, [given[name]])
     _check(call.tx, _nodes(given["outputs"]), _nodes(given["inputs"]))
     return variables.emit(call.tx, gradient, [], given)
 

@@ -19,8 +19,8 @@ from . import _fixes, _padding
 _READ = torch.ops.aten._local_scalar_dense.default
 
 
-class _ReadInside(Exception):
-    pass
+class _ReadInside(BaseException):
+    """Gets past Dynamo's handlers, which would erase the node."""
 
 
 def _is_integer(value: Any) -> bool:
@@ -103,7 +103,7 @@ def _read_first(tx: Tracer, node: Node, stock: Callable[[], Variable]) -> Variab
     try:
         with tensors.watching_operators(watch):
             return stock()
-    except Exception:  # Dynamo and the argument parser both wrap our exception in their own.
+    except BaseException:  # Torch's argument parser may raise its own in place of ours.
         if not read:
             raise
     node.replace_input_with(read[0], _before(tx, node, number, read[0]))

@@ -58,6 +58,34 @@ def test_gradient_penalty():
     assert_compiles(fn, (leaf(), leaf(), leaf()))
 
 
+def test_inner_step_on_the_parameters():
+    layer = nn.Linear(3, 3)
+
+    def fn(x):
+        steps = torch.autograd.grad(layer(x).square().sum(), layer.parameters(), create_graph=True)
+        return nn.functional.linear(x, layer.weight - steps[0] / 8, layer.bias - steps[1] / 8)
+
+    assert_compiles(fn, (X,))
+
+
+def test_older_ways_to_require_grad():
+    def fn(x):
+        first, second = torch.autograd.Variable(x * 2, requires_grad=True), x.clone()
+        second.requires_grad = True
+        return torch.autograd.grad((first * second).sin().sum(), (first, second))
+
+    assert_compiles(fn, (X,))
+
+
+@pytest.mark.torch("2.7-2.16")
+def test_autograd_functional():
+    def fn(x):
+        functional = torch.autograd.functional
+        return functional.hessian(lambda y: y.sin().prod(), x), functional.jvp(torch.exp, x, x, create_graph=True)
+
+    assert_compiles(fn, (leaf(),))
+
+
 def test_history_from_before_the_region_is_not_ignored():
     compiled = torch.compile(
         lambda x, y: torch.autograd.grad((x * y).sum(), x), fullgraph=True, backend="aot_eager"

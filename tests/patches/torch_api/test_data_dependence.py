@@ -83,6 +83,11 @@ def test_assignment_at_a_computed_index():
     assert_compiles(assigned, *[(GRID.clone().requires_grad_(), torch.tensor(n)) for n in (0, 2)])
 
 
+@pytest.mark.torch("2.11-2.16")
+def test_narrow_at_a_computed_start():
+    assert_compiles(lambda x, n: x.narrow(1, n - 1, 2) * 2, *[(GRID, torch.tensor(n)) for n in (1, 2)])
+
+
 def test_any_padding():
     def fn(x, left, right):
         return F.pad(x, (left + 0, right + 0))

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch import nn
+from torch import distributions, nn
 from torch.nn.utils import parametrizations, parametrize
 
 from dynamo_polyfills.probing import assert_compiles, assert_scenario
@@ -77,3 +77,20 @@ def test_cached_parametrization(norm):
         return step(X), step(-X), layer
 
     assert_scenario(scenario)
+
+
+def test_transformer_with_causal_and_other_masks():
+    model = nn.Transformer(4, 2, 1, 1, 4, dropout=0.0)
+    x, causal = torch.rand(3, 2, 4), nn.Transformer.generate_square_subsequent_mask(3)
+    assert_compiles(lambda x, mask: model(x, x, mask, mask), (x, causal), (x, torch.rand(3, 3)))
+
+
+@pytest.mark.torch("2.8-2.16")
+def test_distributions_validate_on_every_call():
+    def fn(probs):
+        chosen = distributions.Categorical(probs=probs, validate_args=True).log_prob(torch.tensor(1))
+        return chosen + distributions.Normal(probs, probs, validate_args=True).log_prob(probs + 1)
+
+    assert_compiles(fn, (X[1],), (X[1] * 2,))
+    with pytest.raises((ValueError, RuntimeError), match="Expected parameter"):
+        torch.compile(fn, fullgraph=True, backend="aot_eager")(X[0] - 0.5)

@@ -53,6 +53,12 @@ def test_two_calls_get_different_dropout():
     assert_compiles(lambda x: gru(x)[0] - gru(x)[0], (steps(3, 2),))
 
 
+def test_inside_a_checkpoint():
+    gru = nn.GRU(4, 3, 2, dropout=0.5)
+    checkpoint = torch.utils.checkpoint.checkpoint
+    assert_compiles(lambda x: checkpoint(lambda y: gru(y)[0], x, use_reentrant=False), (steps(3, 2),))
+
+
 def test_parametrized_weight():
     gru = parametrizations.weight_norm(nn.GRU(4, 3), "weight_hh_l0")
     assert_compiles(lambda x: gru(x), (steps(3, 2),))

@@ -45,6 +45,7 @@ def test_inference_tensors():
         lambda x, y: x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr(),
         lambda x, y: y.untyped_storage().nbytes(),
         lambda x, y: y.untyped_storage().size(),
+        lambda x, y: x.is_set_to(y) + x.is_shared(),
     ],
 )
 def test_addresses(question):
