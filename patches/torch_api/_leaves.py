@@ -21,7 +21,7 @@ from dynamo_polyfills.patch import Undo
 from . import _fixes
 
 OUTLIVES = "a leaf made inside the region outlives it"
-_OF_A_LEAF = {"grad_fn": None, "is_leaf": True}
+_OF_A_LEAF = {"grad": None, "grad_fn": None, "is_leaf": True}
 _WHAT = "a new tensor that requires grad"
 
 

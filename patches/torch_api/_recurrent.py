@@ -71,9 +71,9 @@ def _backward(tape: torch.Tensor, grads: Any, like: Any) -> list[torch.Tensor]:
 
 # Activation checkpointing looks at `place` to learn whose random state to save.
 _rnn = define(
-    "rnn(Tensor place, str mode, Tensor[] values, Tensor? batch_sizes, int[] wanted, int[] borrowed, ScalarType? autocast, "
-    "str dtypes, int serial, bool bias, int layers, float dropout, bool train, bool bidirectional)"
-    " -> Tensor[]",
+    "rnn(Tensor place, str mode, Tensor[] values, Tensor? batch_sizes, int[] wanted, int[] borrowed, "
+    "ScalarType? autocast, str dtypes, int serial, bool bias, int layers, float dropout, bool train, "
+    "bool bidirectional) -> Tensor[]",
     lambda place, *args: _forward(*args),
     lambda place, *args: _fake_forward(*args),
     torch.Tag.nondeterministic_seeded,

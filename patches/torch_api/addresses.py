@@ -23,7 +23,9 @@ def changes() -> Iterator[Undo]:
 
 def _concerned(failure: retry.Failure) -> bool:
     # Later releases report an ordinary TypeError, which does not say where the number came from.
-    asks = any({"data_ptr", "untyped_storage", *QUESTIONS} & set(frame.code.co_names) for frame in failure.frames)
+    asks = any(
+        {"data_ptr", "untyped_storage", *QUESTIONS} & set(frame.code.co_names) for frame in failure.frames
+    )
     return not failure.export and (asks or failure.mentions("DataPtrVariable", "UntypedStorageVariable"))
 
 

@@ -1,4 +1,4 @@
-"""Dynamo tries to put `jacobian`, `hessian`, `vjp` and the like into the graph, with a function as argument."""
+"""Dynamo tries to put `jacobian`, `vjp` and the like into the graph, with a function as argument."""
 
 from __future__ import annotations
 

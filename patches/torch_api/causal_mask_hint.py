@@ -31,8 +31,8 @@ def _has_stock_layers(stack: Any) -> bool:
 
 
 def _detect(call: calls.Call) -> Variable | None:
-    given = inspect.signature(call.function).bind(*call.args, **call.kwargs).arguments
-    told = given.get("is_causal", variables.constant(None)).python_type() is not type(None)
+    given: dict[str, Variable] = inspect.signature(call.function).bind(*call.args, **call.kwargs).arguments
+    told = "is_causal" in given and given["is_causal"].python_type() is not type(None)
     if told or not tensors.is_tensor(given["mask"]) or call.tx.f_code.co_filename != transformer.__file__:
         return None
     stock_layers = variables.inline(call.tx, _has_stock_layers, [call.tx.symbolic_locals["self"]])

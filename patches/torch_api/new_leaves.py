@@ -22,7 +22,10 @@ def apply() -> Iterator[Undo]:
         "requires_grad=True` ",
         "with requires_grad=True",
         "that require grad",
-        "nn.Parameter", "Tensor.requires_grad", "mutating requires_grad", "_LegacyVariableBase",
+        "nn.Parameter",
+        "Tensor.requires_grad",
+        "mutating requires_grad",
+        "_LegacyVariableBase",
     )
     yield _fixes.when(concerned, "making new leaves depend on a graph input", changes)
     yield _fixes.when(

@@ -81,7 +81,9 @@ def test_older_ways_to_require_grad():
 def test_autograd_functional():
     def fn(x):
         functional = torch.autograd.functional
-        return functional.hessian(lambda y: y.sin().prod(), x), functional.jvp(torch.exp, x, x, create_graph=True)
+        return functional.hessian(lambda y: y.sin().prod(), x), functional.jvp(
+            torch.exp, x, x, create_graph=True
+        )
 
     assert_compiles(fn, (leaf(),))
 
