@@ -71,12 +71,24 @@ class Failure:
 Remedy = Callable[[Failure], "Fix | None"]
 
 _remedies: dict[Remedy, tuple[int, str]] = {}
+_whole_first: dict[Callable[[], bool], bool] = {}
 _fixes: contextvars.ContextVar[tuple[Fix, ...]] = contextvars.ContextVar("fixes", default=())
 
 
 def register(remedy: Remedy, rank: int = 0) -> Undo:
     """Ask `remedy` after each failed attempt. Lower ranks are asked first, and the first new fix is taken."""
     release, forget = _driver(), put(_remedies, remedy, (rank, activity.owner()))
+
+    def undo() -> None:
+        forget()
+        release()
+
+    return undo
+
+
+def try_whole_first(wanted: Callable[[], bool]) -> Undo:
+    """While `wanted()`, compile each frame as if under `fullgraph=True`, and with breaks only if that fails."""
+    release, forget = _driver(), put(_whole_first, wanted, True)
 
     def undo() -> None:
         forget()
@@ -141,16 +153,34 @@ def _driver() -> Iterator[Undo]:
                 call.arguments["code"] = replacement(code)
                 return stock(*call.args, **call.kwargs)
 
-        if not (call.arguments["one_graph"] or export):
-            return attempt(())
-        return _persist(attempt, export or getattr(torch.compiler, "_is_exporting_flag", False))
+        if call.arguments["one_graph"] or export:
+            return _persist(attempt, export or getattr(torch.compiler, "_is_exporting_flag", False))
+        if any(wanted() for wanted in _whole_first):
+            restore_counters, call.arguments["one_graph"] = _save_counters(), True
+            with contextlib.suppress(Exception):  # Stock's own attempt follows, and reports what it finds.
+                return _persist(attempt, False)
+            restore_counters()
+            call.arguments["one_graph"] = False
+        return attempt(())
 
     yield wrap(convert_frame, name, compile_frame)
 
 
+def _save_counters() -> Callable[[], None]:
+    """Returns a function that forgets the graph breaks counted since."""
+    counters, kinds = torch._dynamo.utils.counters, ("graph_break", "unimplemented")
+    counts = {kind: counters[kind].copy() for kind in kinds if kind in counters}
+
+    def restore() -> None:
+        for kind in kinds:
+            counters.pop(kind, None)
+        counters.update({kind: count.copy() for kind, count in counts.items()})
+
+    return restore
+
+
 def _persist(attempt: Callable[[tuple[Fix, ...]], Any], export: bool) -> Any:
-    counters = torch._dynamo.utils.counters
-    counts = {kind: counters[kind].copy() for kind in ("graph_break", "unimplemented") if kind in counters}
+    restore_counters = _save_counters()
     fixes: dict[Hashable, Fix] = {}
     owners: list[tuple[str, tuple[str, int]]] = []
     failures: list[Failure] = []
@@ -172,9 +202,7 @@ def _persist(attempt: Callable[[tuple[Fix, ...]], Any], export: bool) -> Any:
         tried |= {fix.key}
         fixes = {key: kept for key, kept in fixes.items() if key not in fix.withdraws} | {fix.key: fix}
         owners.append((owner, _where(failures[-1])))
-        for kind in ("graph_break", "unimplemented"):
-            counters.pop(kind, None)
-        counters.update({kind: count.copy() for kind, count in counts.items()})
+        restore_counters()
 
 
 def _ask(failure: Failure) -> tuple[Fix, str] | None:

@@ -67,7 +67,7 @@ def joined_number(tx: Tracer, slot: Slot, old: Variable) -> None:
     """Dynamo compiles anew for each value of a module's integer, and a counter would exhaust that."""
     if isinstance(slot, Attribute) and isinstance(getattr(slot.owner, "value", None), torch.nn.Module):
         if number_type(old) is int and outlives_the_call(slot) and not variables.is_export(tx):
-            if not torch._dynamo.config.allow_unspec_int_on_nn_module:
+            if not getattr(torch._dynamo.config, "allow_unspec_int_on_nn_module", True):
                 raise Replan.switching_on("allow_unspec_int_on_nn_module")
 
 

@@ -14,7 +14,7 @@ from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _predication, _subgraph, _symbols
-from ._graph import call, fake, storage, tensors, to_number
+from ._graph import call, decline, fake, storage, tensors, to_number
 from ._predicate import Predicate, select
 from ._region import Region
 from ._relations import is_differentiable
@@ -85,14 +85,13 @@ def _scalar(tx: Tracer, test: Predicate, sides: list[Any]) -> Variable:
 def _cond(tx: Tracer, test: Predicate, arms: list[Region], pairs: list[Pair], written: list[Any]) -> Crossed:
     differentiable = is_differentiable([node for pair in pairs for node in pair if node])
     has_backward = differentiable and not variables.is_export(tx)
+    if has_backward and releases.current() < (2, 7):
+        decline("a data-dependent branch needs a gradient, which takes torch 2.7. Use `torch.no_grad()`.")
     finishers = [_Output(tx, arms, pair, has_backward) for pair in pairs]
     operands = _subgraph.Operands(tx, arms, written)
-    modules = [
-        _subgraph.install(tx, n, operands.module(arm))
-        for n, arm in zip(("then", "otherwise"), arms, strict=True)
-    ]
+    modules = [operands.module(arm) for arm in arms]
     arguments = tuple(operands.arguments(differentiable))
-    results = call(tx, torch.ops.higher_order.cond, test.tensor, *modules, arguments).items
+    results = _subgraph.call_operator(tx, torch.ops.higher_order.cond, test.tensor, *modules, arguments)
     entry = results[0].as_proxy().node.args[0]
     remaining = iter(results)
     return Crossed([finisher.finish(remaining) for finisher in finishers], [entry])

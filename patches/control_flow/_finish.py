@@ -30,6 +30,8 @@ class Epilogue:
     """An input gets no gradient unless the flag is set."""
     detached: list[tuple[int, int]] = field(default_factory=list)
     """A result does not require grad unless the flag is set."""
+    untracked: list[tuple[Node, int]] = field(default_factory=list)
+    """An input that is written to does not come to require grad unless the flag is set."""
     swaps: list[tuple[int, int, Any, bool]] = field(default_factory=list)
     """A result, a flag, the input or output that it then is, and whether it is only a view of that."""
 
@@ -42,6 +44,7 @@ class Epilogue:
         swaps = [
             (i, f, place[old] if old in place else len(place) + old, view) for i, f, old, view in self.swaps
         ]
+        untracked = [(place[node], index) for node, index in self.untracked]
         count, detached, has_flags = self.results, self.detached, self.has_flags
 
         def run(*args: Any) -> Any:
@@ -49,7 +52,7 @@ class Epilogue:
             try:
                 outputs = compiled(*args)
             except _raising.Stopped as error:
-                stopped = error.args
+                stopped = error.index, error.values
             if stopped:
                 torch.set_grad_enabled(grad_mode)
                 (check, written), values = checks[stopped[0]], stopped[1]
@@ -61,6 +64,9 @@ class Epilogue:
                 flags = outputs[-1].tolist()
                 if unused := [args[index] for index, reached in unreached if not flags[reached]]:
                     _withhold_gradients(unused, args, outputs)
+                for index, requires_grad in untracked:
+                    if not flags[requires_grad] and not args[index]._is_view():
+                        args[index].detach_()
                 for index, requires_grad in detached:
                     results[index] = results[index] if flags[requires_grad] else results[index].detach()
                 for index, applies, source, is_view in swaps:
@@ -145,15 +151,16 @@ def _plan_gradients(
     if not ledger(tx).links:
         return
     flow, nodes = Flow(tx, tx.output.root_tracer), [result.as_proxy().node for result in results]
-    written = [
-        node for node in flow.inputs if node in notes(tx).first_versions and _raising.was_written(tx, node)
-    ]
+    written = [node for node in flow.inputs if node in notes(tx).arrivals and _raising.was_written(tx, node)]
     for node, when in flow.arrivals(dict.fromkeys([*nodes, *written], True)):
         if when is not True and node.users:
             epilogue.unreached.append((node, conditions.setdefault(when, len(conditions))))
     for index, when in enumerate(flow.requires_grad(nodes)):
         if when is not True:
             epilogue.detached.append((index, conditions.setdefault(when, len(conditions))))
+    for node, when in zip(written, flow.requires_grad(written), strict=True):
+        if when is not True:
+            epilogue.untracked.append((node, conditions.setdefault(when, len(conditions))))
     flow.add_gates([*nodes, *written], is_region=False)
 
 
@@ -177,7 +184,7 @@ def _finish_foreign_graphs(tx: Tracer) -> None:
 def _order_after_checks(tx: Tracer) -> list[Variable]:
     """Only data flow orders a compiled graph. Returns the tokens, which the graph has to output."""
     tracer, entries = tx.output.root_tracer, ledger(tx)
-    written = [n for n in tracer.graph.nodes if n in notes(tx).first_versions and _raising.was_written(tx, n)]
+    written = [n for n in tracer.graph.nodes if n in notes(tx).arrivals and _raising.was_written(tx, n)]
     tokens = list(entries.tokens)
     for token, _ in entries.guards if written else ():
         # An input is not overwritten before its readers have run, so make one that waits for the check.

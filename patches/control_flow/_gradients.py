@@ -26,6 +26,7 @@ class Flow:
 
     def __init__(self, tx: Tracer, tracer: Any) -> None:
         self.logic, self.graph, self.ledger = notes(tx).logic, tracer.graph, notes(tx).ledgers[tracer]
+        self.arrived = notes(tx).arrivals
         self.inputs = [n for n in self.graph.nodes if n.op in ("placeholder", "get_attr") and _keys(n)]
         self.edges: dict[Node, list[tuple[Node, Condition]]] = {}
         for node in self.graph.nodes:
@@ -58,14 +59,15 @@ class Flow:
 
     def requires_grad(self, outputs: list[Node]) -> list[Condition]:
         """When each output would require grad in eager mode."""
-        state: dict[int, Condition] = {key: True for node in self.inputs for key in _keys(node)}
+        # A fake tensor only says whether it requires grad by now, which may be from a write on one path.
+        state: dict[int, Condition] = collections.defaultdict(bool)
+        given = [node for node in self.inputs if node not in self.arrived or self.arrived[node].requires_grad]
+        state.update({key: True for node in given for key in _keys(node)})
         for node, sources in self.edges.items():
-            found = [
-                self.logic.both(state.get(key, True), when) for arg, when in sources for key in _keys(arg)
-            ]
-            for key in _keys(node) if found else ():
-                state[key] = self.logic.any([*found, state.get(key, False)])
-        return [state.get(min(_keys(node)), True) if _keys(node) else True for node in outputs]
+            found = [self.logic.both(state[key], when) for arg, when in sources for key in _keys(arg)]
+            is_new_leaf = any(tensor.is_leaf and tensor.requires_grad for tensor in tensors(node))
+            state.update({key: self.logic.any([*found, state[key], is_new_leaf]) for key in _keys(node)})
+        return [state[min(_keys(node))] if _keys(node) else True for node in outputs]
 
     def add_gates(self, outputs: list[Node], *, is_region: bool) -> list[Node]:
         """Returns the outputs to use. A region cannot know which of its outputs will be used."""

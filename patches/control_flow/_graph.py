@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Collection, Hashable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._dynamo.variables import SymNodeVariable, TensorVariable, VariableTracker
@@ -44,6 +44,14 @@ class Ledger:
     """Each result that is a copy where eager has an alias: the tensors, their versions, the line."""
 
 
+class Arrival(NamedTuple):
+    """An input as it was when it entered its graph."""
+
+    version: int
+    layout: Any
+    requires_grad: bool
+
+
 class Notes:
     """All that is noted during one trace."""
 
@@ -55,7 +63,7 @@ class Notes:
         self.held: dict[Hashable, Variable] = {}
         self.backing: dict[Node, Variable] = {}
         """The tensor that each of our `.item()` calls reads."""
-        self.first_versions: dict[Node, tuple[int, Any]] = {}
+        self.arrivals: dict[Node, Arrival] = {}
         self.undone_writes: collections.Counter[int] = collections.Counter()
         self.aliases: dict[int, dict[int, torch.Tensor]] = {}
         """For the storage of a copy, the storages that it may be in eager mode."""

@@ -132,7 +132,7 @@ def spin(tx: Tracer, number: Variable, go: Variable, keep: Variable) -> Variable
 
 
 def surely(tx: Tracer, stop: Variable) -> Variable:
-    """Whether the loop has certainly stopped. If it only may have, this fetches an item that eager may not."""
+    """Whether the loop has certainly stopped. Otherwise it fetches an item, which eager may not."""
     if not is_dynamic(stop):
         return stop
     if any(

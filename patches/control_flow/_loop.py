@@ -21,7 +21,17 @@ from ._history import History, new_input
 from ._predicate import Predicate
 from ._region import VALUE, Body, Region
 from ._state import UNBOUND, Slot, give_up
-from ._structure import Nothing, Path, Unjoinable, check_pair, differences, leaves, mismatch, rebuild
+from ._structure import (
+    Nothing,
+    Path,
+    Unjoinable,
+    check_pair,
+    differences,
+    is_mutable,
+    leaves,
+    mismatch,
+    rebuild,
+)
 
 _WHAT = "a turn of the data-dependent loop"
 
@@ -101,7 +111,7 @@ class _Loop:
             try:
                 if isinstance(first, type(UNBOUND)) or isinstance(last, type(UNBOUND)):
                     raise mismatch(first, last)
-                found = differences(tx, first, last, lambda _: False)
+                found = differences(tx, first, last, lambda value: is_mutable(value) and body.is_new(value))
                 # A carry may be given its first value back.
                 found |= {
                     p: (leaf, leaf)
@@ -213,11 +223,10 @@ class _Loop:
             _start(tx, s, order, anchor if grad and differentiable else None)
             for s, order, grad in zip(starts, orders, wanted, strict=True)
         ]
-        modules = (
-            _subgraph.install(tx, "test", _subgraph.first_input_of(module)),
-            _subgraph.install(tx, "turn", module),
+        modules = _subgraph.first_input_of(module), module
+        results = _subgraph.call_operator(
+            tx, torch.ops.higher_order.while_loop, *modules, tuple(starts), tuple(others)
         )
-        results = call(tx, torch.ops.higher_order.while_loop, *modules, tuple(starts), tuple(others)).items
         entry = results[0].as_proxy().node.args[0]
         results = [
             call(tx, "detach", r) if fake(r).requires_grad and not grad else r

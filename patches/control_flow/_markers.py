@@ -13,7 +13,7 @@ from torch._dynamo import variables as kinds
 from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _iteration
+from . import _aliases, _iteration, _raising
 from ._branch import branch
 from ._graph import call, fake, is_tensor, notes, number_type, to_number, to_tensor
 from ._predicate import Predicate, predicate
@@ -205,6 +205,21 @@ def later(tx: Tracer, value: Variable) -> Variable:
     return Later(value) if is_open and not isinstance(value, kinds.StringFormatVariable) else value
 
 
+def error(tx: Tracer, kind: Variable) -> Variable:
+    """An exception that leaves an arm is made when the graph raises, so its class need not be traceable."""
+    known = kind.as_python_constant() if kind.is_python_constant() else None
+    is_class = isinstance(known, type) and issubclass(known, Exception)
+    if not (is_class and notes(tx).regions) or _raising.handling_frame(tx) is not None:
+        return kind
+    return Marker(functools.partial(_exception, known))
+
+
+def _exception(kind: Any, tx: Tracer, /, *args: Variable, **kwargs: Variable) -> Variable:
+    exception = kinds.ExceptionVariable(kind, list(args))
+    exception.keywords = kwargs
+    return exception
+
+
 MEANINGS: dict[str, Callable[..., Variable]] = {
     "test": test,
     "join": join,
@@ -218,9 +233,8 @@ MEANINGS: dict[str, Callable[..., Variable]] = {
     "contains": contains,
     "subscript": subscript,
     "later": later,
-    "assertion": lambda tx: Marker(
-        lambda tx, *args: kinds.misc.ExceptionVariable(AssertionError, list(args))
-    ),
+    "error": error,
+    "assertion": lambda tx: Marker(functools.partial(_exception, AssertionError)),
     "sequence": _iteration.sequence,
     "iterate": _iteration.iterate,
     "turn": _iteration.turn,

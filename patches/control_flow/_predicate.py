@@ -13,7 +13,7 @@ from torch.fx import Node
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _symbols
-from ._graph import call, decline, fake, is_tensor, notes, number_type, to_tensor
+from ._graph import call, decline, fake, is_tensor, ledger, notes, number_type, to_tensor
 from ._logic import Condition
 
 
@@ -50,6 +50,7 @@ def predicate(tx: Tracer, value: Variable) -> Predicate | bool:
     if _symbols.known(fake(value).numel() == 1) is False:
         decline(f"the truth of a tensor of shape {list(fake(value).shape)} is ambiguous. Use `.any()`.")
     if _is_never_drawn(value.as_proxy().node):
+        ledger(tx).tokens.append(call(tx, "reshape", value, ()))  # The draw still moves the generator on.
         return False
     tensor = call(tx, "clone", value) if fake(value).dtype is torch.bool else call(tx, torch.ne, value, 0)
     if getattr(fake(tensor), "constant", None) is not None:

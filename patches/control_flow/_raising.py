@@ -25,6 +25,7 @@ from ._graph import (
     fake,
     is_tensor,
     ledger,
+    line,
     notes,
     planned,
     storage,
@@ -42,12 +43,20 @@ Maker = Callable[[Sequence[Any]], Any]
 
 
 class Stopped(Exception):
-    """Raised inside the graph. Its arguments are the index of the check and the tensors."""
+    """Raised inside the graph. It keeps nothing in `args`, which FX's interpreter rewrites."""
+
+    def __init__(self, index: int, values: list[torch.Tensor]) -> None:
+        super().__init__("a check on tensor values failed")
+        self.index, self.values = index, values
 
 
 @functools.cache
 def raise_if() -> Any:
-    @torch.library.custom_op("dynamo_polyfills::raise_if", mutates_args=())
+    @torch.library.custom_op(
+        "dynamo_polyfills::raise_if",
+        mutates_args=(),
+        schema="(Tensor predicate, Tensor[] values, int index) -> Tensor",
+    )
     def stop(predicate: torch.Tensor, values: list[torch.Tensor], index: int) -> torch.Tensor:
         if predicate:
             raise Stopped(index, [value.clone() for value in values])
@@ -100,14 +109,11 @@ class Pending:
 
     def _check_nothing_is_lost(self, arm: Region) -> None:
         place = "the `raise` at {}:{} depends on tensor values".format(*self.where)
-        tx = self.tx
-        while tx is not None:
-            if _has_handler(tx):
-                decline(
-                    f"{place}, and the `try` or `with` around {tx.f_code.co_filename}:{tx.lineno} would "
-                    "have to handle it while the graph runs. Move the check out of that block."
-                )
-            tx = getattr(tx, "parent", None)
+        if (frame := handling_frame(self.tx)) is not None:
+            decline(
+                f"{place}, and the `try` or `with` around {line(frame)} would have to handle it while the "
+                "graph runs. Move the check out of that block."
+            )
         effects = self.tx.output.side_effects
         old = [v for v in effects.id_to_variable.values() if "Existing" in type(v.mutation_type).__name__]
         lost = arm.written or any(map(outlives_the_call, arm.changes)) or any(map(effects.is_modified, old))
@@ -119,13 +125,17 @@ class Pending:
 
     def _exception(self, error: Variable) -> Maker:
         kind, args, attributes = error.exc_type, self._all(error.args), self._attributes(error)
+        keywords = {name: self._maker(value) for name, value in vars(error).get("keywords", {}).items()}
+        is_traced = isinstance(error, kinds.UserDefinedObjectVariable)
         cause = getattr(error, "__cause__", None)
         if isinstance(cause, kinds.VariableTracker) and hasattr(cause, "exc_type"):
             attributes["__cause__"] = self._exception(cause)
 
         def make(values: Sequence[Any]) -> BaseException:
-            # A class of the user's has had its `__init__` traced already.
-            made = kind(*args(values)) if kind.__module__ == "builtins" else kind.__new__(kind, *args(values))
+            if is_traced:  # Its `__init__` has had its say.
+                made = kind.__new__(kind, *args(values))
+            else:
+                made = kind(*args(values), **{name: keyword(values) for name, keyword in keywords.items()})
             for name, attribute in attributes.items():
                 object.__setattr__(made, name, attribute(values))
             return made
@@ -173,7 +183,7 @@ class Pending:
         if self.export:
             return self._assert(test)
         graph = tx.output.root_tracer.graph
-        written = [n for n in graph.nodes if n in notes(tx).first_versions and was_written(tx, n)]
+        written = [n for n in graph.nodes if n in notes(tx).arrivals and was_written(tx, n)]
         given = [value if is_tensor(value) else to_tensor(tx, value, _symbols.CPU) for value in values]
         given += [torch.fx.Proxy(node, tx.output.root_tracer) for node in written]
         given = [call(tx, "detach", value) if fake(value).requires_grad else value for value in given]
@@ -259,7 +269,7 @@ def after(tensor: torch.Tensor, token: torch.Tensor) -> torch.Tensor:
 
 
 def was_written(tx: Tracer, node: torch.fx.Node) -> bool:
-    return version(tx, fake(node)) != notes(tx).first_versions[node][0]
+    return version(tx, fake(node)) != notes(tx).arrivals[node].version
 
 
 def _with_attributes(real: Any, attributes: dict[str, Any]) -> Any:
@@ -276,6 +286,12 @@ def _outline(value: Variable) -> str:
             text + ("" if field is None else "?" if field else next(shown)) for text, field, _, _ in pieces
         )
     return str(value.as_python_constant()) if value.is_python_constant() else "?"
+
+
+def handling_frame(tx: Tracer) -> Tracer | None:
+    while tx is not None and not _has_handler(tx):
+        tx = getattr(tx, "parent", None)
+    return tx
 
 
 def _has_handler(tx: Tracer) -> bool:

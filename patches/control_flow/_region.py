@@ -148,7 +148,7 @@ class Region:
         tx, inputs = self.tx, [node for node in self.captures if isinstance(fake(node), torch.Tensor)]
         counts: dict[int, int] = {}
         for node in inputs:
-            before, metadata = notes(tx).first_versions[node]
+            before, metadata, _ = notes(tx).arrivals[node]
             if metadata != layout(fake(node)):
                 decline(
                     "a data-dependent branch or loop changes a tensor's shape in place. Make a new tensor."

@@ -89,7 +89,9 @@ def _suspects(failure: retry.Failure) -> list[CodeType]:
         ):
             found.append(depth)
         elif not depth and (
-            _feeds_a_loop(frame) or failure.mentions("bool(", ": bool", "`bool`", "builtin: bool")
+            is_subscript
+            or _feeds_a_loop(frame)
+            or failure.mentions("bool(", ": bool", "`bool`", "builtin: bool")
         ):
             found.append(depth)
     # A comprehension has no definition of its own, and is rewritten with the function around it.
@@ -104,10 +106,10 @@ def _is_comprehension(code: CodeType) -> bool:
 def _feeds_a_loop(frame: retry.Frame) -> bool:
     """Whether the failed call is the `range` or the like in a `for` statement."""
     following = frame.tracer.instructions[frame.tracer.indexof[frame.tracer.current_instruction] :]
-    others = (
-        step.opname for step in following if not step.opname.startswith(("CALL", "PRECALL", "EXTENDED"))
+    ends = (
+        step.opname for step in following if step.opname.startswith(("GET_ITER", "STORE", "POP", "RETURN"))
     )
-    return frame.opname.startswith("CALL") and next(others, None) == "GET_ITER"
+    return frame.opname.startswith("CALL") and next(ends, None) == "GET_ITER"
 
 
 def _torch_function(failure: retry.Failure) -> FunctionType | None:
@@ -129,7 +131,10 @@ def _torch_function(failure: retry.Failure) -> FunctionType | None:
 def _trace_into(function: FunctionType) -> retry.Fix:
     @contextlib.contextmanager
     def context() -> Iterator[None]:
-        undo = calls.redirect(function, function)
+        # Dynamo's rule for the function itself forbids tracing it.
+        twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        undo = calls.redirect(function, twin)
         try:
             yield
         finally:

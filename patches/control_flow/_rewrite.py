@@ -290,6 +290,8 @@ class _Rewriter(ast.NodeTransformer):
             ):
                 value, part.conversion = value.args[0], ord("r")
             part.value = _marker("later", value)
+        if isinstance(node.exc, ast.Call):
+            node.exc.func = _marker("error", node.exc.func)
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:

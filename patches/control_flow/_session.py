@@ -15,7 +15,7 @@ from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.patch import Undo
 
 from . import _finish, _markers, _symbols
-from ._graph import decline, is_tensor, notes, version
+from ._graph import Arrival, decline, is_tensor, notes, version
 from ._region import layout
 from ._rewrite import PREFIX
 from ._state import Attribute
@@ -110,7 +110,9 @@ def _note_input(stock: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
         and tensor.layout is torch.strided
     ):
         output = tracer.output_graph
-        notes(output).first_versions[made.node] = (version(output, tensor), layout(tensor))
+        notes(output).arrivals[made.node] = Arrival(
+            version(output, tensor), layout(tensor), tensor.requires_grad
+        )
         if tracer.parent is not None and getattr(tensor, "constant", None) is not None:
             # Otherwise a write in one arm would change the constant for the other.
             tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)

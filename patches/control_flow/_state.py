@@ -170,7 +170,7 @@ def _fixed_state(tx: Tracer) -> dict[str, Any]:
         "draws from Python's `random`": len(tx.output.random_calls),
         "registers a tensor hook": len(effects.tensor_hooks),
         "saves tensors for a custom backward": len(effects.save_for_backward),
-        "calls a reorderable logging function": len(tx.debug_locals),
+        "calls a reorderable logging function": len(tx.output.root_tx.debug_locals),
         **iterator_positions(tx),
     }
 

@@ -40,8 +40,8 @@ def same(first: Any, second: Any) -> bool:
     if isinstance(first, Nothing) or isinstance(second, Nothing):
         return type(first) is type(second)
     if (
-        _mutable(first)
-        or _mutable(second)
+        is_mutable(first)
+        or is_mutable(second)
         or not (first.is_python_constant() and second.is_python_constant())
     ):
         return False
@@ -86,6 +86,9 @@ def differences(tx: Tracer, first: Any, second: Any, is_new: IsNew) -> dict[Path
         return {}
     first, second = (v if isinstance(v, (list, dict)) else v.realize() for v in (first, second))
     mine, theirs = _parts(tx, first, is_new), _parts(tx, second, is_new)
+    old_lists = [value for value in (first, second) if is_mutable(value) and not is_new(value)]
+    if old_lists and (isinstance(first, Nothing) or isinstance(second, Nothing)):
+        return {(): (first, second)}
     if isinstance(first, Nothing) and theirs:
         mine = dict.fromkeys(theirs, first)
     elif isinstance(second, Nothing) and mine:
@@ -94,9 +97,8 @@ def differences(tx: Tracer, first: Any, second: Any, is_new: IsNew) -> dict[Path
         return {(): (first, second)}
     elif mine is None or theirs is None or _type(first) is not _type(second) or list(mine) != list(theirs):
         raise mismatch(first, second)
-    for container in (first, second):
-        if _mutable(container) and not is_new(container):
-            freeze(tx, container)
+    for container in old_lists:
+        freeze(tx, container)
     return {
         (key, *path): pair
         for key in mine
@@ -127,7 +129,7 @@ def rebuild(tx: Tracer, value: Any, changes: dict[Path, Variable], other: Any = 
         inner = {path[1:]: leaf for path, leaf in changes.items() if path[0] == key}
         parts[key] = rebuild(tx, parts[key], inner, others.get(key))
     built = _build(tx, value, parts)
-    if _mutable(built) and {id(value), id(other)} & notes(tx).frozen.keys():
+    if is_mutable(built) and {id(value), id(other)} & notes(tx).frozen.keys():
         freeze(tx, built)
     return built
 
@@ -143,7 +145,7 @@ def _type(value: Any) -> Any:
         return type(value)
 
 
-def _mutable(value: Any) -> bool:
+def is_mutable(value: Any) -> bool:
     return type(value) in (kinds.ListVariable, kinds.ConstDictVariable)
 
 
@@ -196,8 +198,10 @@ def _build(tx: Tracer, like: Any, parts: dict[Any, Variable]) -> Any:
             for home in homes if isinstance(key, str) else (_items(like),):
                 if key in home:
                     home[key] = part
+        if like.python_type().__new__ in (object.__new__, dict.__new__):
+            like.init_args = []  # Dynamo would hand the arm's tensors to `__new__`, which ignores them.
         return like
-    if _mutable(like):
+    if is_mutable(like):
         items = parts if _type(like) is dict else list(parts.values())
         return type(like)(items, mutation_type=ValueMutationNew())
     if _type(like) in (tuple, torch.Size):

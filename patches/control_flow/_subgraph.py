@@ -69,8 +69,9 @@ class Operands:
             elif isinstance(tensor := fake(value), torch.Tensor):
                 if tensor.requires_grad and not differentiable and torch.is_grad_enabled():
                     value = call(tx, "detach", value)
-                # The backward pass runs the region again, on the values from before the write.
-                if storage(tensor) in seen or (differentiable and index < self.written):
+                # The backward pass runs the region again, so it needs values that no later write reaches.
+                may_change = index < self.written or not (tensor.is_leaf and tensor.requires_grad)
+                if storage(tensor) in seen or (differentiable and may_change):
                     value = call(tx, "clone", value)
                 seen.add(storage(tensor))
             arguments.append(value)
@@ -118,8 +119,17 @@ def first_input_of(module: GraphModule) -> GraphModule:
     return GraphModule({}, graph)
 
 
-def install(tx: Tracer, name: str, module: GraphModule) -> Proxy:
-    return tx.output.create_proxy("get_attr", tx.output.install_subgraph(name, module), (), {})
+def call_operator(tx: Tracer, operator: Any, *args: Any) -> list[Variable]:
+    """Emit `cond` or `while_loop`, with graph modules among its arguments."""
+    attributes = {}
+    for module in (arg for arg in args if isinstance(arg, GraphModule)):
+        name = tx.output.install_subgraph(f"{operator.name()}_graph", module)
+        attributes[module] = tx.output.create_proxy("get_attr", name, (), {})
+        attributes[module].node.meta["example_value"] = module  # Where early releases look for it.
+    results = call(tx, operator, *(attributes[a] if isinstance(a, GraphModule) else a for a in args))
+    for attribute in attributes.values():
+        del attribute.node.meta["example_value"]
+    return list(results.items)
 
 
 def dense_order(tensor: torch.Tensor) -> Order | None:

@@ -18,7 +18,12 @@ from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_exports
 
-_CURABLE = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "UncapturedHigherOrderOpError")
+_CURABLE = (
+    "GuardOnDataDependentSymNode",
+    "DataDependentOutputException",
+    "UncapturedHigherOrderOpError",
+    "trace a dynamo-optimized function",
+)
 _ABOUT_COND = (
     "One of torch.cond branch",
     "Expect operands to be a tuple",

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 import torch
 
 from dynamo_polyfills.hooks import retry
+from dynamo_polyfills.notices import warn
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
 from . import _remedy
 
+SWITCH = "DYNAMO_POLYFILLS_CONTROL_FLOW"
+
+
+def _also_without_fullgraph() -> bool:
+    typed = os.environ.get(SWITCH, "")
+    word = typed.strip(" '\"").lower()
+    if word not in ("", "fullgraph", "always"):
+        warn(f"{SWITCH}={typed!r} is ignored. It can be 'fullgraph', the default, or 'always'.")
+    return word == "always"
+
 
 def apply() -> Iterator[Undo]:
     yield _remedy.follow_ups()
     yield retry.register(_remedy.convert, rank=10)
+    yield retry.try_whole_first(_also_without_fullgraph)
 
 
 def probe() -> None:

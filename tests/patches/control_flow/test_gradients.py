@@ -1,0 +1,164 @@
+"""Gradients through branches and loops, where `None` is not zero and an unused NaN is no NaN."""
+
+import pytest
+import torch
+from torch import nn
+
+pytestmark = pytest.mark.torch("2.7-2.16")
+
+ROWS = [[1.0, 2.0, 3.0], [-1.0, -2.0, -3.0], [-1.0, 2.0, 0.5], [0.1, 0.0, 0.2]]
+CALLS = [(torch.tensor(row, requires_grad=True),) for row in ROWS]
+
+
+class Model(nn.Module):
+    def __init__(self, program):
+        super().__init__()
+        self.a, self.b, self.program = nn.Linear(3, 3), nn.Linear(3, 3), program
+
+    def forward(self, x):
+        return self.program(x, self.a, self.b)
+
+
+def root_of_a_negative(x, a, b):
+    return x.sqrt() if x.min() > 0 else x * 2
+
+
+def one_layer_or_the_other(x, a, b):
+    return a(x) if x.sum() > 0 else b(x)
+
+
+def cheap_use_of_a_parameter(x, a, b):
+    return x * a.bias if x.sum() > 0 else x + b.bias
+
+
+def layer_before_the_branch(x, a, b):
+    hidden = a(x)
+    return hidden * 2 if x.sum() > 0 else x * 3
+
+
+def nan_guard(x, a, b):
+    y = x.log() * a.bias
+    if not y.isfinite().all():
+        y = b(x)
+    return y
+
+
+def no_gradient_on_one_path(x, a, b):
+    loss = a(x).mean()
+    if x.min() < 0:
+        loss = torch.zeros(())
+    return loss
+
+
+def nested(x, a, b):
+    if x.max() > 0:
+        x = a(x) if x.min() > 0 else b(x)
+    return x * 2
+
+
+def an_output_goes_unused(x, a, b):
+    if x.max() > 0:
+        y, root = a(x), x.sqrt()
+    else:
+        y, root = b(x), x * 1
+    return y + root if x.min() > 0 else y
+
+
+def integers_beside_floats(x, a, b):
+    if x.sum() > 0:
+        y, best, count = a(x), x.argmax() + 2**60, 1
+    else:
+        y, best, count = b(x), x.argmin(), 2
+    return y * count, best
+
+
+def writes_in_place(x, a, b):
+    y = x * 2
+    if x.sum() > 0:
+        y.mul_(a(x))
+    return y + 1
+
+
+def shapes_differ(x, a, b):
+    return a(x)[:2] * 2 if x.sum() > 0 else b(x)
+
+
+def loop(x, a, b):
+    while x.abs().max() > 0.5:
+        x = x / 2
+    return x * 1
+
+
+def loop_into_an_accumulator(x, a, b):
+    total, level = torch.zeros(3), x.detach().abs().max()
+    while level > 0.5:
+        total, level = (total + a(x)).tanh(), level / 2
+    return total
+
+
+def branch_in_a_loop(x, a, b):
+    level = x.detach().sum()
+    while level.abs() > 1:
+        x = a(x) if level > 0 else b(x)
+        level = level / 2
+    return x * 1
+
+
+LOOPS = pytest.mark.torch("2.9-2.16")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        root_of_a_negative,
+        one_layer_or_the_other,
+        cheap_use_of_a_parameter,
+        layer_before_the_branch,
+        nan_guard,
+        no_gradient_on_one_path,
+        nested,
+        an_output_goes_unused,
+        integers_beside_floats,
+        writes_in_place,
+        pytest.param(shapes_differ, marks=pytest.mark.torch("2.8-2.16")),
+        pytest.param(loop, marks=LOOPS),
+        pytest.param(loop_into_an_accumulator, marks=LOOPS),
+        pytest.param(branch_in_a_loop, marks=[LOOPS, pytest.mark.slow]),
+    ],
+)
+def test_matches_eager(program, agrees):
+    agrees(Model(program), *CALLS)
+
+
+def test_eager_backend(agrees):
+    agrees(Model(nan_guard), *CALLS, backend="eager")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", [nan_guard, cheap_use_of_a_parameter, integers_beside_floats])
+def test_inductor(program, agrees):
+    agrees(Model(program), *CALLS, backend="inductor")
+
+
+def test_an_optimiser_skips_the_layer_not_taken():
+    model = Model(one_layer_or_the_other)
+    torch.compile(model, fullgraph=True, backend="aot_eager")(*CALLS[0]).sum().backward()
+    assert model.a.weight.grad is not None and model.b.weight.grad is None
+
+
+def test_layer_drop_that_is_switched_off(agrees):
+    def program(x):
+        if torch.rand([]) < 0.0:
+            return x
+        return nn.functional.dropout(x, 0.5)
+
+    agrees(program, grad=True)
+
+
+def test_dropout_in_an_arm_is_declined(declines):
+    declines(lambda x: nn.functional.dropout(x, 0.5) if x.sum() > 0 else x + 1, "random numbers", *CALLS[0])
+
+
+@pytest.mark.torch("2.7-2.8")
+def test_loop_gradients_are_declined_where_torch_has_none(declines):
+    declines(loop, "takes torch 2.9", *CALLS[0], None, None)

@@ -1,0 +1,209 @@
+"""`raise` and `assert` that depend on tensor values."""
+
+import runpy
+import traceback
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytestmark = pytest.mark.torch("2.6-2.16")
+
+UP, DOWN = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([-1.0, -2.0, -3.0])
+
+
+class OutOfRange(ValueError):
+    def __init__(self, low):
+        super().__init__(f"{low} is too low")
+        self.low = low
+
+
+def fail(x):
+    raise KeyError(f"sum {x.sum()}")
+
+
+def constant_message(x):
+    if (x < 0).any():
+        raise ValueError("negative input")
+    return x.sqrt()
+
+
+def formatted_message(x):
+    count = (x < 0).sum().item()
+    if count:
+        raise ValueError(f"{count} of {len(x)} in {x} are as low as {x.min():.2f}, shape {x.shape}")
+    return x.sqrt()
+
+
+def bare_class(x):
+    if x.sum() > 0:
+        x = x + 1
+    else:
+        raise NotImplementedError
+    return x
+
+
+def in_a_helper(x):
+    return x + 1 if x.sum() > 0 else fail(x)
+
+
+def own_class(x):
+    if x.min() < 0:
+        raise OutOfRange(x.min())
+    return x + 1
+
+
+def in_an_inner_branch(x):
+    if x.abs().sum() > 1:
+        x = x.cumsum(0)
+        if x.min() < 0:
+            raise ValueError(f"fell to {x.min()}")
+    return x * 2
+
+
+def in_a_loop(x):
+    while x.abs().max() > 0.5:
+        x = x / 2
+        if x.max() < 0:
+            raise ValueError("negative")
+    return x + 1
+
+
+def first_check_wins(x):
+    if x[0] < 0:
+        raise ValueError("first")
+    if x[1] < 0:
+        raise TypeError("second")
+    return x + 1
+
+
+def guards_an_index(x):
+    index = (x.abs() * (1 + 9 * (x < 0))).long() - 1
+    if index.max() > 2:
+        raise ValueError("index out of range")
+    return x[index]
+
+
+def guards_a_size(x):
+    count = x.sum().long().item()
+    if count < 0:
+        raise ValueError("negative size")
+    return torch.ones(count).sum() + x
+
+
+def writes_on_both_sides(x):
+    x.mul_(2)
+    if x.sum() < 0:
+        raise ValueError("negative")
+    x.add_(1)
+    return x * 2
+
+
+def under_no_grad(x):
+    with torch.no_grad():
+        return constant_message(x)
+
+
+def outcomes(fn):
+    seen = []
+    for x in (UP.clone(), DOWN.clone(), UP.clone()):
+        try:
+            seen.append((fn(x).tolist(), x.tolist()))
+        except Exception as error:
+            seen.append((type(error), str(error), x.tolist()))
+    return [*seen, torch.is_grad_enabled()]
+
+
+def check(program, backend="aot_eager"):
+    compiled = torch.compile(program, fullgraph=True, backend=backend)
+    compiled(UP.clone())
+    assert outcomes(compiled) == outcomes(program)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        constant_message,
+        formatted_message,
+        bare_class,
+        in_a_helper,
+        own_class,
+        in_an_inner_branch,
+        in_a_loop,
+        first_check_wins,
+        guards_an_index,
+        guards_a_size,
+        writes_on_both_sides,
+        under_no_grad,
+    ],
+)
+def test_raises_as_eager_does(program):
+    check(program)
+
+
+def test_assert(tmp_path):
+    # pytest rewrites the assertions of this file, so that its source no longer matches its code.
+    path = tmp_path / "checked.py"
+    path.write_text('def program(x):\n    assert x.sum() > 0, f"sum is {x.sum()}"\n    return x + 1\n')
+    check(runpy.run_path(str(path))["program"])
+
+
+def test_eager_backend_restores_grad_mode():
+    check(under_no_grad, "eager")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        guards_an_index,
+        pytest.param(writes_on_both_sides, marks=pytest.mark.slow),
+        pytest.param(in_an_inner_branch, marks=pytest.mark.slow),
+    ],
+)
+def test_inductor_keeps_the_order(program):
+    check(program, "inductor")
+
+
+@pytest.mark.torch("2.7-2.16")
+def test_gradients(agrees):
+    agrees(in_an_inner_branch, grad=True)
+
+
+def test_the_traceback_ends_at_the_raise():
+    with pytest.raises(ValueError) as caught:
+        torch.compile(constant_message, fullgraph=True, backend="aot_eager")(DOWN)
+    assert traceback.extract_tb(caught.tb)[-1].line == 'raise ValueError("negative input")'
+
+
+def test_effects_after_it_do_not_happen(agrees):
+    def program(x, log):
+        if x.sum() < 0:
+            raise ValueError("negative")
+        log.append("passed")
+        return x * 2
+
+    agrees(program, (UP, []), (DOWN, []))
+
+
+def test_torchs_own_checks(agrees):
+    agrees(lambda variance: F.gaussian_nll_loss(UP, UP * 2, variance))
+
+
+def test_python_effects_before_it_are_declined(declines):
+    def program(x, log):
+        log.append("started")
+        if x.sum() < 0:
+            raise ValueError("negative")
+        return x * 2
+
+    declines(program, "would be lost", UP, [])
+
+
+def test_a_handler_around_it_is_declined(declines):
+    def program(x):
+        try:
+            return constant_message(x)
+        except ValueError:
+            return x * 0
+
+    declines(program, "would have to handle it")
