@@ -87,7 +87,7 @@ def register(remedy: Remedy, rank: int = 0) -> Undo:
 
 
 def try_whole_first(wanted: Callable[[], bool]) -> Undo:
-    """While `wanted()`, compile each frame as if under `fullgraph=True`, and with breaks only if that fails."""
+    """While `wanted()`, compile each frame as under `fullgraph=True`, and with breaks only if that fails."""
     release, forget = _driver(), put(_whole_first, wanted, True)
 
     def undo() -> None:

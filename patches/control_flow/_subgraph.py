@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, Proxy
 
+from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _symbols
@@ -49,11 +51,32 @@ def write_back(tx: Tracer, target: Proxy, value: Variable) -> None:
     call(tx, "copy_", target, value)
 
 
+def move_constants_out(tx: Tracer, region: Region) -> None:
+    """An exported program with a tensor constant inside a subgraph cannot be decomposed."""
+    graph = region.tracer.graph
+    for node in region.nodes:
+        if node.target is torch.tensor and not node.all_input_nodes:
+            tx.output.tracers.append(tx.output.root_tracer)
+            try:
+                constant = call(tx, torch.tensor, *node.args, **node.kwargs)
+            finally:
+                tx.output.tracers.pop()
+            with region.entered():
+                node.target, node.args, node.kwargs = torch.clone, (here(tx, constant).node,), {}
+        elif node.target is operator.setitem and type(node.args[2]) in (bool, int, float):
+            like = fake(node.args[0])
+            with region.entered(), graph.inserting_before(node):
+                value = call(tx, torch.scalar_tensor, node.args[2], dtype=like.dtype, device=like.device)
+            node.update_arg(2, value.as_proxy().node)
+
+
 class Operands:
     """The values that regions take from outside. Those that are written to come first."""
 
     def __init__(self, tx: Tracer, regions: Sequence[Region], written: Sequence[Proxy]) -> None:
         self.tx, self.written = tx, len(written)
+        for region in regions if variables.is_export(tx) else ():
+            move_constants_out(tx, region)
         self.values = {identity(outer): outer for outer in written}
         for region in regions:
             for inner, outer in region.captures.items():
@@ -119,14 +142,14 @@ def first_input_of(module: GraphModule) -> GraphModule:
     return GraphModule({}, graph)
 
 
-def call_operator(tx: Tracer, operator: Any, *args: Any) -> list[Variable]:
+def call_operator(tx: Tracer, target: Any, *args: Any) -> list[Variable]:
     """Emit `cond` or `while_loop`, with graph modules among its arguments."""
     attributes = {}
     for module in (arg for arg in args if isinstance(arg, GraphModule)):
-        name = tx.output.install_subgraph(f"{operator.name()}_graph", module)
+        name = tx.output.install_subgraph(f"{target.name()}_graph", module)
         attributes[module] = tx.output.create_proxy("get_attr", name, (), {})
         attributes[module].node.meta["example_value"] = module  # Where early releases look for it.
-    results = call(tx, operator, *(attributes[a] if isinstance(a, GraphModule) else a for a in args))
+    results = call(tx, target, *(attributes[a] if isinstance(a, GraphModule) else a for a in args))
     for attribute in attributes.values():
         del attribute.node.meta["example_value"]
     return list(results.items)

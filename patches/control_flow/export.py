@@ -7,6 +7,7 @@ No function is changed, and Dynamo carries out none of the model's Python side e
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,7 +55,19 @@ def _export(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
     else:
         activity.fired(PATCH.id)
         return program
+    if graph := vars(failure).get("held_back_graph"):
+        print(graph, file=sys.stderr)
     raise failure
+
+
+def _hold_back_the_partial_graph(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Export prints it on the way out, which is only of use if the retry fails too."""
+    try:
+        return stock(*args, **kwargs)
+    except Exception as error:
+        if _is_curable(error):
+            vars(error)["held_back_graph"] = vars(error).pop("partial_fx_graph", None)
+        raise
 
 
 def _is_curable(error: Exception) -> bool:
@@ -100,6 +113,7 @@ def _without_python_effects() -> Iterator[None]:
 def apply() -> Iterator[Undo]:
     for name in ("_export", "_export_for_training"):
         yield wrap("torch.export._trace", name, _export)
+    yield wrap("torch.export._trace", "_non_strict_export", _hold_back_the_partial_graph)
 
 
 def probe() -> None:

@@ -75,9 +75,10 @@ def blocks(draw, depth, in_loop=False):
 
 @st.composite
 def programs(draw):
-    body = f"a, b, k, state = x * 2, y + 1, 0, {{'t': y * 3}}\n{draw(blocks(2))}\n{draw(simple)}\nreturn {draw(values)}, k"
+    start = "a, b, k, state = x * 2, y + 1, 0, {'t': y * 3}"
+    body = f"{start}\n{draw(blocks(2))}\n{draw(simple)}\nreturn {draw(values)}, k"
     return f"def program(x, y):\n{textwrap.indent(body, '    ')}\n", draw(
-        st.sampled_from([False, False, True])
+        st.sampled_from([False] * 5 + [True])
     )
 
 
