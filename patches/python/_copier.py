@@ -92,9 +92,8 @@ def _copy(
         return new
     if kind in (tuple, set, frozenset):
         return pack(tx, kind, [part(item) for item in unpack(tx, value)])
-    if kind is collections.deque:
-        limit = [value.maxlen] if hasattr(value, "maxlen") else []
-        return call(tx, kind, pack(tx, tuple, [part(item) for item in unpack(tx, value)]), *limit)
+    if kind is collections.deque and hasattr(value, "maxlen"):
+        return call(tx, kind, pack(tx, tuple, [part(item) for item in unpack(tx, value)]), value.maxlen)
     if is_named_tuple(kind):
         return call(tx, kind, *map(part, unpack(tx, value)))
     if _objects.is_instance(value) and _overrides(kind, "__deepcopy__" if memo else "__copy__"):

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from dynamo_polyfills import activity
 from dynamo_polyfills.hooks import calls, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
@@ -155,8 +156,29 @@ def after_failure(stock: Callable[[], Variable], rescue: Callable[[], Variable |
         gave_up = isinstance(error, (errors.Unsupported, errors.UserError, errors.TorchRuntimeError))
         if not gave_up and isinstance(error, errors.TorchDynamoException):
             raise
-        if (result := rescue()) is None:
+        try:
+            result = rescue()
+        except Exception as second:
+            if isinstance(second, errors.TorchDynamoException):
+                raise
+            result = None
+        if result is None:
             raise
         if isinstance(error, errors.Unsupported):
             error.remove_from_stats()
         return result
+
+
+def fall_back(function: Any, handler: calls.Handler) -> Undo:
+    """Hand `handler` the calls of `function` that stock torch gives up on, with unrealised arguments."""
+    patch_id = activity.owner()
+
+    def rescue(made: calls.Call) -> Variable | None:
+        if (result := handler(made)) is not None:
+            activity.fired(patch_id)
+        return result
+
+    with activity.applying(""):
+        return calls.intercept(
+            function, lambda made: after_failure(made.stock, lambda: rescue(made)), lazy=True
+        )

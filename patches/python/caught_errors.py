@@ -130,7 +130,16 @@ def _attribute(stock: Any, tx: Tracer, args: Any, kwargs: Any) -> None:
 def _may_lack_attributes(owner: Any) -> bool:
     owner = owner.unwrap()
     value = vars(owner._cache).get("value") if is_a(owner, "LazyVariableTracker") else None
-    return type(value) in (torch.Tensor, torch.nn.Parameter) or type(owner).__name__ == "TensorVariable"
+    if type(owner).__name__ != "TensorVariable":
+        return type(value) in (torch.Tensor, torch.nn.Parameter)
+    # `x.contiguous()` may be `x` itself, with attributes that Dynamo no longer connects with it.
+    return owner.source is not None or _is_fresh(owner.as_proxy().node)
+
+
+def _is_fresh(node: torch.fx.Node) -> bool:
+    fake = node.meta["example_value"]
+    others = [other.meta.get("example_value") for other in node.all_input_nodes]
+    return not any(isinstance(other, torch.Tensor) and torch._C._is_alias_of(fake, other) for other in others)
 
 
 def _no_attribute(owner: Any, name: str) -> str:

@@ -16,7 +16,7 @@ from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
 from ._mirror import is_named_tuple
-from ._tracing import after_failure, call, entries, is_a, kind_of, no_crash, pack, pinned, unpack
+from ._tracing import call, entries, fall_back, is_a, kind_of, no_crash, pack, pinned, unpack
 
 
 def _class_of(variable: Variable) -> Any:
@@ -24,12 +24,9 @@ def _class_of(variable: Variable) -> Any:
 
 
 def _fields(made: calls.Call) -> Variable | None:
-    def from_class() -> Variable:
-        return pack(made.tx, tuple, [pinned(made.tx, field) for field in dataclasses.fields(cls)])
-
-    if len(made.args) != 1 or not dataclasses.is_dataclass(cls := _class_of(made.args[0])):
+    if len(made.args) != 1 or not dataclasses.is_dataclass(cls := _class_of(made.args[0].realize())):
         return None
-    return after_failure(made.stock, from_class)
+    return pack(made.tx, tuple, [pinned(made.tx, field) for field in dataclasses.fields(cls)])
 
 
 def _is_dataclass(made: calls.Call) -> Variable | None:
@@ -79,7 +76,7 @@ def _plain(tx: Tracer, value: Variable, form: type) -> Variable:
 
 def apply() -> Iterator[Undo]:
     # This is what Dynamo calls in place of `dataclasses.fields`.
-    yield calls.intercept(torch._dynamo.variables.builder._dataclasses_fields_lambda, _fields)
+    yield fall_back(torch._dynamo.variables.builder._dataclasses_fields_lambda, _fields)
     if releases.current() < (2, 7):
         yield calls.intercept(dataclasses.is_dataclass, _is_dataclass)
         yield calls.intercept(dataclasses.replace, _replace)

@@ -20,7 +20,7 @@ from dynamo_polyfills.probing import assert_compiles
 
 from . import _bytecode
 from ._mirror import SCALARS, Mirror, Rules, Unknown, evaluate
-from ._tracing import after_failure, call, entries, is_a, kind_of, pack, unpack
+from ._tracing import call, entries, fall_back, is_a, kind_of, pack, unpack
 
 ID = "python.formatting"
 _WITH_SPEC = "{:{}}"
@@ -47,11 +47,8 @@ def _snapshot(tx: Tracer, value: Variable) -> Variable | None:
 
 
 def _convert(made: calls.Call) -> Variable | None:
-    def later() -> Variable | None:
-        value = _snapshot(made.tx, made.args[0])
-        return None if value is None else _text(_CONVERSIONS[made.function], value)
-
-    return after_failure(made.stock, later) if len(made.args) == 1 and not made.kwargs else None
+    value = _snapshot(made.tx, made.args[0]) if len(made.args) == 1 and not made.kwargs else None
+    return None if value is None else _text(_CONVERSIONS[made.function], value)
 
 
 def _format(made: calls.Call) -> Variable | None:
@@ -134,11 +131,12 @@ def _format_instruction(stock: Callable[[], None], tx: Tracer, instruction: Any)
         else 4 * (instruction.opname != "FORMAT_SIMPLE")
     )
     has_spec, converts = flags & 4, flags & 3
-    value = tx.stack[-2 if has_spec else -1].realize()
-    spec = tx.stack[-1].realize() if has_spec else variables.constant("")
-    if converts or not is_a(value, "SymNodeVariable") or not spec.is_python_constant():
+    value = tx.stack[-2 if has_spec else -1]
+    if converts or not isinstance(value, torch._dynamo.variables.SymNodeVariable):
         return stock()
-    if _stock_is_right(value, spec.as_python_constant()):
+    value = value.realize()
+    spec = tx.stack[-1].realize() if has_spec else variables.constant("")
+    if not spec.is_python_constant() or _stock_is_right(value, spec.as_python_constant()):
         return stock()
     activity.fired(ID)
     tx.popn(2 if has_spec else 1)
@@ -147,7 +145,7 @@ def _format_instruction(stock: Callable[[], None], tx: Tracer, instruction: Any)
 
 def apply() -> Iterator[Undo]:
     for conversion in _CONVERSIONS:
-        yield calls.intercept(conversion, _convert, lazy=True)
+        yield fall_back(conversion, _convert)
     yield calls.intercept(format, _format)
     yield calls.intercept(operator.mod, _percent, lazy=True)
     for function in (len, int, float, operator.eq, operator.ne, operator.contains, operator.getitem):

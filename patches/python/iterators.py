@@ -16,7 +16,7 @@ from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
 from ._mirror import Rules, evaluate
-from ._tracing import after_failure, is_a, run
+from ._tracing import fall_back, is_a, run
 
 Items = Iterable[Any]
 Function = Callable[..., Any]
@@ -82,24 +82,18 @@ def methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Function:
     return lambda source: getattr(source, name)(*args, **kwargs)
 
 
-def _twin(twin: Function, call: calls.Call) -> Variable:
-    def rescue() -> Variable | None:
-        # Before 2.7 a generator runs to its end at once, which an iterator must not be made to do.
-        is_lazy = getattr(torch._dynamo.config, "enable_faithful_generator_behavior", False)
-        if not is_lazy and any(
-            is_a(arg.realize(), "IteratorVariable", "ListIteratorVariable") for arg in call.args
-        ):
-            return None
-        return run(call.tx, twin, call.args, call.kwargs)
-
-    return after_failure(call.stock, rescue)
+def _twin(twin: Function, call: calls.Call) -> Variable | None:
+    # Before 2.7 a generator runs to its end at once, which an iterator must not be made to do.
+    is_lazy = getattr(torch._dynamo.config, "enable_faithful_generator_behavior", False)
+    if not is_lazy and any(
+        is_a(arg.realize(), "IteratorVariable", "ListIteratorVariable") for arg in call.args
+    ):
+        return None
+    return run(call.tx, twin, call.args, call.kwargs)
 
 
-def _rearrange(call: calls.Call) -> Variable:
-    def rescue() -> Variable | None:
-        return evaluate(call.tx, call.function, call.args, call.kwargs, Rules(proxies=True))
-
-    return after_failure(call.stock, rescue)
+def _rearrange(call: calls.Call) -> Variable | None:
+    return evaluate(call.tx, call.function, call.args, call.kwargs, Rules(proxies=True))
 
 
 def apply() -> Iterator[Undo]:
@@ -109,10 +103,10 @@ def apply() -> Iterator[Undo]:
     }
     for module, functions in twins.items():
         for twin in functions:
-            yield calls.intercept(getattr(module, twin.__name__), functools.partial(_twin, twin), lazy=True)
+            yield fall_back(getattr(module, twin.__name__), functools.partial(_twin, twin))
     for name in ("combinations", "combinations_with_replacement", "permutations", "product", "batched"):
         if hasattr(itertools, name):
-            yield calls.intercept(getattr(itertools, name), _rearrange, lazy=True)
+            yield fall_back(getattr(itertools, name), _rearrange)
 
 
 def probe() -> None:

@@ -42,17 +42,26 @@ def _refuse(why: str) -> Any:
     variables.decline(f"a class that is defined in compiled code {why}. Define it outside the function.")
 
 
-def _check_body(code: types.CodeType) -> None:
-    """The only calls are decorators, and the only attributes are types and the parts of a property."""
-    previous = ""
+def _check_body(code: types.CodeType, scope: dict[str, Any]) -> None:
+    """The only calls are decorators, and the only attributes are torch's types and the parts of a property."""
+    previous, holder = "", None
     for step in dis.get_instructions(code):
         is_decorator = step.opname in _CALLING and previous in _DEFINING + _CALLING
-        is_type = step.opname == "LOAD_ATTR" and (
-            step.argval[0].isupper() or step.argval in ("nn", "setter", "deleter")
-        )
+        is_library = isinstance(holder, types.ModuleType) and holder.__name__.startswith(("torch", "typing"))
+        is_type = step.opname == "LOAD_ATTR" and (is_library or step.argval in ("setter", "deleter"))
         if not (is_decorator or is_type or step.opname in _HARMLESS):
             _refuse("can only define methods and constants")
         previous = step.opname
+        if previous == "LOAD_ATTR":
+            holder = getattr(holder, step.argval, None)
+            if (
+                is_library
+                and not isinstance(holder, (type, types.ModuleType))
+                and type(holder).__module__ != "typing"
+            ):
+                _refuse(f"cannot use `{step.argval}` in its body")
+        else:
+            holder = scope.get(step.argval) if previous == "LOAD_NAME" else None
 
 
 class _Namespace(dict[str, Any]):
@@ -123,7 +132,7 @@ def _build(call: calls.Call) -> Variable:
     if call.kwargs or any(hooks) or not all(type(base) in _METACLASSES for base in bases):
         _refuse("cannot have a metaclass or `__init_subclass__`")
     code = body.get_code()
-    _check_body(code)
+    _check_body(code, tx.f_globals)
     cells = _cells(tx, body, code)
 
     def make(name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:

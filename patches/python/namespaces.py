@@ -13,10 +13,12 @@ from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
 from . import _objects
-from ._tracing import after_failure, pinned
+from ._tracing import fall_back, pinned
 
 
-def _new(call: calls.Call) -> Variable:
+def _new(call: calls.Call) -> Variable | None:
+    if call.args:
+        return None
     dynamo, effects = torch._dynamo, call.tx.output.side_effects
     cls, stand_in = pinned(call.tx, types.SimpleNamespace), types.SimpleNamespace()
     new = dynamo.variables.UserDefinedObjectVariable(
@@ -33,10 +35,6 @@ def _new(call: calls.Call) -> Variable:
     return new
 
 
-def _construct(call: calls.Call) -> Variable | None:
-    return None if call.args else after_failure(call.stock, lambda: _new(call))
-
-
 def _assign(call: calls.Call) -> Variable | None:
     if len(call.args) != 3 or type(vars(call.args[0].realize()).get("value")) is not types.SimpleNamespace:
         return None
@@ -44,7 +42,7 @@ def _assign(call: calls.Call) -> Variable | None:
 
 
 def apply() -> Iterator[Undo]:
-    yield calls.intercept(types.SimpleNamespace, _construct, lazy=True)
+    yield fall_back(types.SimpleNamespace, _new)
     yield calls.intercept(setattr, _assign, lazy=True)
 
 

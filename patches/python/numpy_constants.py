@@ -23,7 +23,7 @@ from dynamo_polyfills.probing import NotApplicable, assert_compiles
 
 from . import _bytecode
 from ._mirror import Mirror, Rules, Unknown
-from ._tracing import must_be_whole
+from ._tracing import after_failure, must_be_whole
 
 ID = "python.numpy_constants"
 _CONSUMERS = (
@@ -96,7 +96,22 @@ def _fold(tx: Tracer, use: Callable[..., Any], args: list[Variable], fixes_sizes
 def _consume(call: calls.Call) -> Variable | None:
     if call.kwargs or not any(map(_is_numpy, call.args)):
         return None
-    return _fold(call.tx, call.function, call.args, fixes_sizes=True)
+    if (
+        found := _fold(call.tx, call.function, call.args, fixes_sizes=call.function in (range, round))
+    ) is not None:
+        return found
+    # Some releases can keep such a number symbolic, which is better than a guard on the size.
+    graph = call.tx.output.graph
+    before = set(graph.nodes)
+
+    def with_fixed_sizes() -> Variable | None:
+        if (found := _fold(call.tx, call.function, call.args, fixes_sizes=True)) is not None:
+            for node in reversed(graph.nodes):
+                if node not in before and node.op != "placeholder":
+                    graph.erase_node(node)
+        return found
+
+    return after_failure(call.stock, with_fixed_sizes)
 
 
 def _jump(stock: Callable[[], None], tx: Tracer, instruction: Any) -> None:

@@ -29,7 +29,7 @@ from dynamo_polyfills.probing import assert_compiles
 
 from ._mirror import Rules, evaluate, is_named_tuple, is_plain_enum
 from ._objects import class_attribute
-from ._tracing import after_failure, is_a, kind_of
+from ._tracing import after_failure, fall_back, is_a, kind_of
 
 ID = "python.operations"
 
@@ -161,11 +161,9 @@ def _enum_member(stock: Any, cls: Variable, args: Any, kwargs: Any) -> Variable:
     )
 
 
-def _math(call: calls.Call) -> Variable:
+def _math(call: calls.Call) -> Variable | None:
     """Stock torch crashes on a domain error, where the program may have a handler."""
-    return after_failure(
-        call.stock, lambda: evaluate(call.tx, call.function, call.args, call.kwargs, Rules())
-    )
+    return evaluate(call.tx, call.function, call.args, call.kwargs, Rules())
 
 
 _CALLEES = (
@@ -183,10 +181,10 @@ def apply() -> Iterator[Undo]:
     yield wrap(kinds.UserDefinedClassVariable, "call_function", _enum_member)
     sample = collections.namedtuple("sample", "")
     for method in (sample._asdict, sample._replace):
-        yield calls.intercept(method.__code__, _written_in_python, lazy=True)
-    yield calls.intercept(sample._make.__func__.__code__, _make)  # type: ignore[attr-defined]
+        yield fall_back(method.__code__, _written_in_python)
+    yield fall_back(sample._make.__func__.__code__, _make)  # type: ignore[attr-defined]
     for name in ("acos", "asin", "exp", "factorial", "log", "log2", "log10", "pow", "sqrt"):
-        yield calls.intercept(getattr(math, name), _math, lazy=True)
+        yield fall_back(getattr(math, name), _math)
 
 
 def probe() -> None:

@@ -60,6 +60,13 @@ def _require_own_memory(tx: Tracer, tensor: Variable, earlier: list[Variable]) -
     if shared or torch._debug_has_internal_overlap(fake) == 1:
         variables.decline("the copied tensors share memory. Use `tensor.clone()` for each of them.")
     earlier.append(tensor)
+    sources = [other.source for other in earlier if other.source is not None]
+    if len(sources) > 1 and hasattr(torch._guards, "StorageOverlap"):
+        guards = tx.output.tracing_context.guards_context.aotautograd_guards
+        guards[:] = [
+            guard for guard in guards if getattr(guard, "non_overlapping_sources", None) != sources[:-1]
+        ]
+        guards.append(torch._guards.StorageOverlap([], sources))
 
 
 def _is_whole(fake: torch.Tensor) -> bool:

@@ -83,3 +83,10 @@ def test_an_attribute_that_appears_later():
 def test_an_error_that_nothing_catches_still_fails():
     with pytest.raises(RuntimeError, match="size|shape"):
         torch.compile(lambda x: x.view(2, 2), backend="eager", fullgraph=True)(X)
+
+
+def test_the_failed_check_is_guarded():
+    def fn(x):
+        return caught(lambda: x[6] * 2, IndexError), caught(lambda: x.view(4, -1) * 2, RuntimeError), x + 1
+
+    assert_compiles(fn, *[(torch.arange(float(size)),) for size in (3, 7, 8, 5, 4)], dynamic=True)

@@ -215,3 +215,17 @@ def test_instance_dict(x, settings):
         {**mine.__dict__},
         mine,
     )
+
+
+@pytest.mark.torch("2.6-2.16")
+def test_inputs_that_share_memory_only_later():
+    def scenario(wrap):
+        def fn(first, second):
+            one, other = copy.deepcopy([first, second])
+            one.zero_()
+            return other
+
+        fn, shared = wrap(fn), X.clone()
+        return fn(X, -X), fn(shared, shared.view(3))
+
+    assert_scenario(scenario, fullgraph=False)

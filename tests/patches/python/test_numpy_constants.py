@@ -1,6 +1,8 @@
 import math
 
 import pytest
+import torch
+import torch._dynamo.testing
 
 from dynamo_polyfills.probing import assert_compiles
 from tests.patches.python.programs import ROWS, X, expressions, whole
@@ -32,3 +34,22 @@ def test_an_array_that_was_written_to_is_not_taken_for_new():
 
 def test_values_from_tensors_are_not_fixed():
     assert_compiles(lambda x: x + 1 if np.sum(x.numpy()) > 0 else x - 1, (X,), (-X,), fullgraph=False)
+
+
+def test_a_size_that_stock_keeps_dynamic_stays_so(revert):
+    def graphs():
+        torch._dynamo.reset()
+        counter = torch._dynamo.testing.CompileCounter()
+        fn = torch.compile(
+            lambda x: x * float(np.sqrt(x.shape[0])), backend=counter, dynamic=True, fullgraph=True
+        )
+        for args in ROWS:
+            fn(*args)
+        return counter.frame_count
+
+    patched = graphs()
+    revert()
+    try:
+        assert patched == graphs()
+    except torch._dynamo.exc.TorchDynamoException:
+        assert patched == len(ROWS)
