@@ -43,7 +43,7 @@ def _refuse(why: str) -> Any:
 
 
 def _check_body(code: types.CodeType, scope: dict[str, Any]) -> None:
-    """The only calls are decorators, and the only attributes are torch's types and the parts of a property."""
+    """The only calls are decorators, and the only attributes are torch's types and parts of properties."""
     previous, holder = "", None
     for step in dis.get_instructions(code):
         is_decorator = step.opname in _CALLING and previous in _DEFINING + _CALLING

@@ -53,8 +53,8 @@ def probe() -> None:
 PATCH = Patch(
     id="python.namespaces",
     summary="Make a `types.SimpleNamespace`",
-    torch="2.7-2.13",
-    native="2.14-2.16",
+    torch="2.7-2.14",
+    native="2.15-2.16",
     apply=apply,
     probe=probe,
 )

@@ -180,9 +180,11 @@ def apply() -> Iterator[Undo]:
     yield wrap(kinds.SkipFunctionVariable, "call_function", _call_skipped)
     yield wrap(kinds.UserDefinedClassVariable, "call_function", _enum_member)
     sample = collections.namedtuple("sample", "")
+    # Until 2.11, torch skips these methods, or traces them and crashes if the tuple leaves the graph.
+    take = fall_back if releases.current() > (2, 11) else calls.intercept
     for method in (sample._asdict, sample._replace):
-        yield fall_back(method.__code__, _written_in_python)
-    yield fall_back(sample._make.__func__.__code__, _make)  # type: ignore[attr-defined]
+        yield take(method.__code__, _written_in_python)
+    yield take(sample._make.__func__.__code__, _make)  # type: ignore[attr-defined]
     for name in ("acos", "asin", "exp", "factorial", "log", "log2", "log10", "pow", "sqrt"):
         yield fall_back(getattr(math, name), _math)
 

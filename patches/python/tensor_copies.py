@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -61,12 +62,23 @@ def _require_own_memory(tx: Tracer, tensor: Variable, earlier: list[Variable]) -
         variables.decline("the copied tensors share memory. Use `tensor.clone()` for each of them.")
     earlier.append(tensor)
     sources = [other.source for other in earlier if other.source is not None]
-    if len(sources) > 1 and hasattr(torch._guards, "StorageOverlap"):
-        guards = tx.output.tracing_context.guards_context.aotautograd_guards
-        guards[:] = [
-            guard for guard in guards if getattr(guard, "non_overlapping_sources", None) != sources[:-1]
-        ]
-        guards.append(torch._guards.StorageOverlap([], sources))
+    if tensor.source is not None and len(sources) == 2:
+        # Guards are built after the trace, when the list is complete.
+        create = lambda builder, guard: _guard_own_memory(builder, earlier)  # noqa: E731
+        torch._dynamo.guards.install_guard(tensor.source.make_guard(create))
+
+
+def _guard_own_memory(builder: Any, tensors: list[Variable]) -> None:
+    guards = torch._dynamo.guards
+    sources = [tensor.source for tensor in tensors if tensor.source is not None]
+    names = [source.name() if callable(source.name) else source.name for source in sources]
+    scope = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS
+    check = [f"___own_memory({', '.join(names)})"]
+    builder.add_python_lambda_leaf_guard_to_root(check, check, {**scope, "___own_memory": _have_own_memory})
+
+
+def _have_own_memory(*tensors: torch.Tensor) -> bool:
+    return len({torch._C._storage_id(tensor) for tensor in tensors}) == len(tensors)
 
 
 def _is_whole(fake: torch.Tensor) -> bool:

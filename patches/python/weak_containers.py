@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterator
@@ -21,18 +22,15 @@ from ._tracing import is_a
 _KINDS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 
 
-class Entry:
-    """One question to a weak container, which is asked again on every call. It keeps nothing alive."""
+def _asker(container: Any, key: Any, question: Callable[[Any, Any], Any]) -> Callable[[], Any]:
+    """A question that guards ask again on every call. It keeps neither the container nor the key alive."""
+    weak_container = weakref.ref(container)
+    weak_key = (lambda: key) if type(key) in (str, int, type(None)) else weakref.ref(key)
+    return functools.partial(_ask, weak_container, weak_key, question)
 
-    def __init__(self, container: Any, key: Any, question: Callable[[Any, Any], Any]) -> None:
-        self._container, self._question = weakref.ref(container), question
-        self._key = (lambda: key) if type(key) in (str, int, type(None)) else weakref.ref(key)
 
-    @property
-    @torch._disable_dynamo  # Not only guards read this, but compiled code too.
-    def value(self) -> Any:
-        container = self._container()
-        return None if container is None else self._question(container, self._key())
+def _ask(container: Callable[[], Any], key: Callable[[], Any], question: Callable[[Any, Any], Any]) -> Any:
+    return None if container() is None else question(container(), key())
 
 
 def _value(container: Any, key: Any) -> Any:
@@ -65,12 +63,12 @@ def _read(call: calls.Call) -> Variable | None:
     if key is _objects.ABSENT:
         return None
     if name == "__len__":
-        return read(tx, Entry(container, key, lambda container, _: len(container)))
-    present = read(tx, Entry(container, key, operator.contains))
+        return read(tx, _asker(container, key, lambda container, _: len(container)))
+    present = read(tx, _asker(container, key, operator.contains))
     if name == "__contains__":
         return present
     if present.as_python_constant():
-        return read(tx, Entry(container, key, _value))
+        return read(tx, _asker(container, key, _value))
     if name == "get":
         return next(iter([*call.args[2:], *call.kwargs.values()]), variables.constant(None))
     variables.throw(tx, KeyError)

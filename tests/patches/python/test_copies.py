@@ -217,7 +217,6 @@ def test_instance_dict(x, settings):
     )
 
 
-@pytest.mark.torch("2.6-2.16")
 def test_inputs_that_share_memory_only_later():
     def scenario(wrap):
         def fn(first, second):
