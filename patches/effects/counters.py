@@ -1,4 +1,4 @@
-"""`self.steps += 1` in a module compiles once for each value, until the recompile limit stops it.
+"""A counter in a module or a global compiles once for each value, until the recompile limit stops it.
 
 Dynamo fixes the integers of modules and globals. One that the frame writes, and that keeps
 differing, becomes an input like any other changing integer.
@@ -17,7 +17,6 @@ from dynamo_polyfills.hooks import objects, recipes
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
-from dynamo_polyfills.probing import assert_scenario
 
 _KEY = "dynamo_polyfills.counters"
 
@@ -63,22 +62,25 @@ def apply() -> Iterator[Undo]:
     yield wrap(torch._dynamo.variables.builder.VariableBuilder, "_wrap", _integer)
 
 
+_probe_calls = 0
+
+
 def probe() -> None:
-    class Counted(torch.nn.Module):
-        steps = 0
-
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            self.steps += 1
-            return x + 1
-
     graphs: list[Any] = []
+
+    def step(x: torch.Tensor) -> torch.Tensor:
+        global _probe_calls
+        _probe_calls += 1
+        return x + 1
 
     def backend(graph: Any, inputs: Any) -> Any:
         graphs.append(graph)
         return graph
 
-    assert_scenario(lambda wrap: [step(torch.ones(2)) for step in [wrap(Counted())] * 6], backend=backend)
-    assert len(graphs) < 6, "each count was compiled"
+    compiled, before = torch.compile(step, fullgraph=True, backend=backend), _probe_calls
+    for _ in range(6):
+        compiled(torch.ones(2))
+    assert _probe_calls == before + 6 and len(graphs) < 6, "each count was compiled"
 
 
 PATCH = Patch(

@@ -68,7 +68,8 @@ def probe() -> None:
 PATCH = Patch(
     id="effects.environment",
     summary="Follow changes to environment variables",
-    torch="2.5-2.16",
+    torch="2.7-2.16",
+    native="2.5-2.6",
     apply=apply,
     probe=probe,
     mends="compiled",
