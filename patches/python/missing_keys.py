@@ -51,8 +51,8 @@ def probe() -> None:
 PATCH = Patch(
     id=ID,
     summary="A caught `KeyError` recompiles when the key appears",
-    torch="2.7-2.13",
-    native="2.5-2.6, 2.14-2.16",
+    torch="2.7-2.15",
+    native="2.5-2.6, 2.16",
     apply=apply,
     probe=probe,
     mends="compiled",

@@ -10,7 +10,7 @@ import weakref
 import pytest
 import torch
 
-from dynamo_polyfills.probing import assert_scenario
+from dynamo_polyfills.probing import assert_compiles, assert_scenario
 from tests.patches.python.programs import X, caught, expressions, whole
 
 
@@ -204,3 +204,11 @@ def test_signature_binds_arguments(x):
 @whole()
 def test_signature_of_a_partial_that_holds_a_tensor(x):
     return SHIFTED(x) * len(inspect.signature(SHIFTED).parameters)
+
+
+@pytest.mark.torch("2.7-2.16")
+def test_popping_a_missing_key():
+    def fn(x, options):
+        return x + 1, caught(lambda: options.pop("gain"), KeyError)
+
+    assert_compiles(fn, (X, {}), (X, {"gain": 3}), fullgraph=False)
