@@ -13,7 +13,7 @@ from .. import activity
 from ..patch import Undo
 from .attributes import Wrapper, wrap
 from .calls import Call, Handler
-from .variables import Tracer, Variable
+from .variables import Tracer, Variable, example
 
 
 def is_tensor(variable: Variable) -> bool:
@@ -95,6 +95,12 @@ def graph_inputs(tx: Tracer) -> list[torch.fx.Node]:
     """The placeholders so far that stand for tensors."""
     nodes = tx.output.root_tracer.graph.find_nodes(op="placeholder")
     return [node for node in nodes if isinstance(node.meta.get("example_value"), torch.Tensor)]
+
+
+def input_node(tx: Tracer, tensor: Variable) -> torch.fx.Node | None:
+    """The input that a tensor is, also behind a conversion that changed nothing and so lost its source."""
+    fake = example(tensor)
+    return next((node for node in graph_inputs(tx) if node.meta["example_value"] is fake), None)
 
 
 def share_storage(first: Any, second: Any) -> bool:

@@ -18,6 +18,7 @@ from torch.utils.hooks import BackwardHook, RemovableHandle
 from dynamo_polyfills.hooks import boundary, calls, tensors, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
+from ._leaves import Made
 from ._operators import carrier, define, emit_opaque, load, unload
 from ._stand_in import StandIn
 
@@ -147,6 +148,11 @@ def register_hook(call: calls.Call) -> Variable | None:
     tx, (tensor, function) = call.tx, (*call.args, *call.kwargs.values())
     if tensor.source is not None or not variables.example(tensor).requires_grad:
         return None
+    node = tensors.input_node(tx, tensor)
+    if node and node not in boundary.state(tx, Made).nodes:  # The hook has to stay on it after this call.
+        return tx.output.input_source_to_var[node.meta["grapharg"].source].call_method(
+            tx, call.function, [function], {}
+        )
     hook = _new_carrier(tx)
     emit_opaque(tx, add_hook, tensor, hook)
     _check_outputs(tx, tensor)
@@ -176,7 +182,7 @@ def retain_grad(call: calls.Call) -> Variable:
     if not fake.requires_grad:
         variables.throw(tx, RuntimeError, "can't retain_grad on Tensor that has requires_grad=False")
     boundary.require_top_level(tx, "retain_grad")
-    if node.op == "placeholder":
+    if tensors.input_node(tx, tensor):
         _retain_input(tx, tensor)
         return variables.constant(None)
     hooked = [other.args[0] for other in node.graph.find_nodes(op="call_function", target=add_last_hook)]

@@ -103,9 +103,7 @@ def _check_later(tx: Tracer, leaf: Variable, original: torch.Tensor) -> None:
             ):
                 variables.decline("a new leaf that shares an input's memory cannot be kept. Clone it first")
             variables.decline(OUTLIVES)
-        nodes = list(node.graph.nodes)
-        read_later = [n for user in nodes[nodes.index(last) + 1 :] for n in user.all_input_nodes]
-        seen = [n.meta.get("example_value") for n in (*read_later, *tensors.graph_inputs(tx))]
+        seen = [n.meta.get("example_value") for n in (*_read_after(last), *tensors.graph_inputs(tx))]
         visible = any(tensors.share_storage(original, value) for value in seen)
         if original._version != versions[0] or (copy._version != versions[1] and visible):
             variables.decline("a new leaf or the tensor that it was made from is changed in place. Clone it")
@@ -123,10 +121,10 @@ def _requires_grad_(call: calls.Call) -> Variable | None:
     tx, tensor = call.tx, call.args[0]
     if not _flag(call, 1) or variables.example(tensor).requires_grad:
         return None
-    if tensor.source is not None:
-        _promote_input(tx, tensor)
+    if node := tensors.input_node(tx, tensor):
+        _promote_input(tx, node)
     else:
-        tensor.proxy = make(tx, tensor).as_proxy()  # Every name for the tensor holds this one variable.
+        _promote_result(tx, tensor)
     tensor.requires_grad = True
     return tensor
 
@@ -135,12 +133,37 @@ def _require_grad(tensor: torch.Tensor) -> None:
     tensor.requires_grad_()
 
 
-def _promote_input(tx: Tracer, tensor: Variable) -> None:
+def _promote_result(tx: Tracer, tensor: Variable) -> None:
+    fake = variables.example(tensor)
+    tensor.proxy = make(tx, tensor).as_proxy()
+    last = tensors.last_node(tx.output.graph)
+
+    def test(outputs: list[torch.fx.Node]) -> None:
+        if any(node.meta.get("example_value") is fake for node in _read_after(last)):
+            variables.decline("requires_grad_() cannot reach another name of this tensor. Use its result")
+
+    boundary.check(tx, test)
+
+
+def _read_after(last: torch.fx.Node) -> list[torch.fx.Node]:
+    nodes = list(last.graph.nodes)
+    return [node for user in nodes[nodes.index(last) + 1 :] for node in user.all_input_nodes]
+
+
+def _is_used(node: torch.fx.Node) -> bool:
+    """By more than a question about its size or a conversion that changes nothing."""
+    fake = node.meta["example_value"]
+    return fake._version > 0 or any(
+        _is_used(user) if result is fake else not isinstance(result, (int, torch.SymInt, torch.Size))
+        for user in node.users
+        for result in [user.meta.get("example_value")]
+    )
+
+
+def _promote_input(tx: Tracer, node: torch.fx.Node) -> None:
     """Set the flag of an input before the graph runs, which is the same unless it has been used already."""
     boundary.require_top_level(tx, _WHAT)
-    node = tensor.as_proxy().node
-    results = (user.meta.get("example_value") for user in node.users)
-    if node.op != "placeholder" or any(not isinstance(r, (int, torch.SymInt, torch.Size)) for r in results):
+    if _is_used(node):
         variables.decline("requires_grad_() comes after a use of this input. Call it first, or on x.detach()")
     argument = node.meta["grapharg"]
     real = argument.example
@@ -149,7 +172,9 @@ def _promote_input(tx: Tracer, tensor: Variable) -> None:
     if real in contexts:
         contexts[promoted] = contexts[real]
     argument._example, argument.example_strong_ref = torch.utils.weak.TensorWeakRef(promoted), promoted
-    variables.example(tensor).requires_grad_()
+    node.meta["example_value"].requires_grad_()
+    tensor = tx.output.input_source_to_var[argument.source]
+    tensor.requires_grad = True
     boundary.before(tx, _require_grad, tensor)
 
 

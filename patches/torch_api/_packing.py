@@ -53,6 +53,16 @@ def _assemble(*fields: Any) -> Any:
     return rnn.PackedSequence._make(fields)
 
 
+def _named_tuple(call: calls.Call) -> Variable | None:
+    """Up to 2.8 Dynamo does not trace `_make`, and 2.12 loses the fields of a subclass with a `__new__`."""
+    kinds = torch._dynamo.variables
+    if releases.current() <= (2, 8):
+        return kinds.NamedTupleVariable(call.args, rnn.PackedSequence)
+    if releases.current() == (2, 12):
+        return kinds.user_defined.NamedTupleVariable(_assemble(*[None] * 4), kinds.TupleVariable(call.args))
+    return None
+
+
 def _note_batch(batch_sizes: torch.Tensor, batch: int) -> None:
     """Tells the trace what `batch_sizes[0]` is."""
 
@@ -120,9 +130,7 @@ def install() -> Iterator[Undo]:
     yield calls.redirect(rnn.pack_sequence, _pack_sequence)
     yield calls.redirect(rnn.pad_packed_sequence, _pad_packed)
     yield calls.redirect(rnn.PackedSequence, sequence)
-    if releases.current() <= (2, 6):  # These do not trace `_make`.
-        kind = torch._dynamo.variables.NamedTupleVariable
-        yield calls.intercept(_assemble, lambda call: kind(call.args, rnn.PackedSequence))
+    yield calls.intercept(_assemble, _named_tuple)
     yield calls.intercept(_note_batch, _note)
     yield calls.intercept(
         _noted_batch, lambda call: boundary.state(call.tx, _Batches).get(call.args[0].as_proxy().node)

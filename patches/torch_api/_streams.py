@@ -135,6 +135,12 @@ def _generator() -> NoReturn:
     raise AssertionError("this node only marks an argument while tracing")
 
 
+def _drop_marker(marker: torch.fx.Node) -> None:
+    if marker.users:
+        variables.decline("a generator is passed to something that is not traced as a random operator")
+    marker.graph.erase_node(marker)
+
+
 class Generator(StandIn):
     kind = torch.Generator
 
@@ -145,6 +151,7 @@ class Generator(StandIn):
     def as_proxy(self) -> torch.fx.Proxy:
         proxy = self.tx.output.create_proxy("call_function", _generator, (), {})
         proxy.node.meta["stream"] = self.stream
+        boundary.check(self.tx, lambda outputs: _drop_marker(proxy.node))
         return proxy
 
     def recipe(self) -> tuple[Callable[..., Any], list[Variable]]:
@@ -232,8 +239,6 @@ def _thread(tx: Tracer, node: torch.fx.Node, stock: Callable[[], Variable]) -> V
     stream = markers[0].meta["stream"] if markers else default(tx, *devices)
     if {stream.device} != set(map(str, devices)):
         variables.decline(f"a generator on {stream.device} cannot draw on {devices.pop()}")
-    for marker in markers:
-        marker.graph.erase_node(marker)
 
     # The node moves behind what has just been added to make the state, and its first users move with it.
     state = stream.state(tx)

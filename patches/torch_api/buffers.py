@@ -20,10 +20,9 @@ def _attribute(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable
     """A conversion that changes nothing returns the buffer itself, but its variable has lost the source."""
     tx, name = args
     if name == "persistent" and tensor.source is None:
-        for node in tensors.graph_inputs(tx):
-            if node.meta["example_value"] is variables.example(tensor):
-                source = torch._dynamo.source.AttrSource(node.meta["grapharg"].source, name)
-                return variables.build(tx, boundary.real(tx, source), source)
+        if node := tensors.input_node(tx, tensor):
+            source = torch._dynamo.source.AttrSource(node.meta["grapharg"].source, name)
+            return variables.build(tx, boundary.real(tx, source), source)
         if name in vars(variables.example(tensor)):  # The region has called nn.Buffer.
             return variables.constant(variables.example(tensor).persistent)
     return stock(*args, **kwargs)

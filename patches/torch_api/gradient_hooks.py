@@ -21,7 +21,7 @@ def changes() -> Iterator[Undo]:
 
 
 def _concerned(failure: retry.Failure) -> bool:
-    # From 2.12 Dynamo traces the hook, and fails with whatever the hook itself does.
+    # From 2.11 Dynamo traces the hook, and fails with whatever the hook itself does.
     return any("register_hook" in frame.code.co_names for frame in failure.frames)
 
 

@@ -17,9 +17,13 @@ def _register_hook(call: calls.Call) -> Variable | None:
     used = any(getattr(user.meta.get("example_value"), "requires_grad", False) for user in users)
     if not used or torch._dynamo.compiled_autograd.compiled_autograd_enabled or variables.is_export(call.tx):
         return None
-    from . import _backward
+    try:
+        return call.stock()  # From 2.11 this takes a hook that it can trace.
+    except torch._dynamo.exc.Unsupported as refusal:
+        from . import _backward
 
-    return _backward.register_hook(call)
+        refusal.remove_from_stats()
+        return _backward.register_hook(call)
 
 
 def apply() -> Iterator[Undo]:
@@ -28,15 +32,16 @@ def apply() -> Iterator[Undo]:
 
 
 def probe() -> None:
-    def loss(x: torch.Tensor) -> torch.Tensor:
+    def loss(x: torch.Tensor, seen: list[torch.Tensor]) -> torch.Tensor:
         hidden = x.exp()
         early = hidden * 5
-        hidden.register_hook(lambda grad: grad * 2)
+        hidden.register_hook(lambda grad: seen.append(grad))
         return (early + hidden).sum()
 
     def scenario(wrap):  # type: ignore[no-untyped-def]
-        x = torch.ones(2, requires_grad=True)
-        return torch.autograd.grad(wrap(loss)(x), x)
+        seen = []
+        wrap(loss)(torch.ones(2, requires_grad=True), seen).backward()
+        return seen
 
     assert_scenario(scenario, fullgraph=False)
 
@@ -44,8 +49,7 @@ def probe() -> None:
 PATCH = Patch(
     id="torch_api.late_gradient_hooks",
     summary="Give a hook the whole gradient of a tensor that was used before the hook was registered",
-    torch="2.5-2.11",
-    native="2.12-2.16",
+    torch="2.5-2.16",
     apply=apply,
     probe=probe,
     mends="compiled",

@@ -68,6 +68,15 @@ def test_inner_step_on_the_parameters():
     assert_compiles(fn, (X,))
 
 
+def test_requires_grad_reaches_an_input_through_a_conversion_that_changes_nothing():
+    def fn(x):
+        position = x.float().requires_grad_()
+        position.retain_grad()
+        return torch.autograd.grad((position * x).sum(), position, create_graph=True), x.requires_grad
+
+    assert_compiles(fn, (X,))
+
+
 def test_older_ways_to_require_grad():
     def fn(x):
         first, second = torch.autograd.Variable(x * 2, requires_grad=True), x.clone()
@@ -198,7 +207,13 @@ def test_tensor_hooks(fn):
 
 
 def test_a_late_hook_is_not_cut_off_by_a_graph_break():
-    assert_scenario(hooked(hooked_after_use), fullgraph=False)
+    def fn(x, seen):
+        hidden = x.exp()
+        early = hidden * 5
+        hidden.register_hook(lambda grad: seen.append(grad))
+        return early + hidden
+
+    assert_scenario(hooked(fn), fullgraph=False)
 
 
 def test_retained_gradient_follows_a_change_in_place():
