@@ -49,6 +49,8 @@ class Knowledge:
     """Small integer inputs that a read has depended on. Other reads of them are unlikely to add variants."""
     origins: dict[str, Site] = field(default_factory=dict)
     """Where each data-dependent symbol was made."""
+    formats: list[Site] = field(default_factory=list)
+    """Where a number that is not known was put into text."""
     places: dict[Site, None] = field(default_factory=dict)
 
 

@@ -43,13 +43,13 @@ def blamed_sites(failure: retry.Failure, needs_a_value: bool) -> list[Site]:
     tx = failure.frames[0].tracer
     if tx.output.current_tracer.parent is not None:
         return []
-    origins = _knowledge.of(tx.output).origins
+    origins, formats = _knowledge.of(tx.output).origins, _knowledge.of(tx.output).formats
     text = " ".join(str(error).partition("\n\n")[0] for error in retry.chain(failure.error))
     operands = _operands(failure)
     symbols = re.findall(r"\bz?uf?\d+\b", text) + [str(s) for arg in operands for s in _symbols(arg)]
     sites = [origins[symbol] for symbol in symbols if symbol in origins]
     has_unknown_operand = symbols or any(map(_is_scalar, operands))
-    return [*sites, _knowledge.site(tx)] if needs_a_value or has_unknown_operand else []
+    return [*sites, _knowledge.site(tx)] if needs_a_value or has_unknown_operand else formats[-1:]
 
 
 def _operands(failure: retry.Failure) -> list[Variable]:
@@ -103,6 +103,11 @@ def _step(stock: Any, tx: Tracer, args: Any, kwargs: Any) -> Any:
     if instruction.opname in ("BUILD_SLICE", "BINARY_SLICE", "STORE_SLICE"):
         count = instruction.argval if instruction.opname == "BUILD_SLICE" else 2
         tx.stack[-count:] = [_known(tx, bound, operator.index) for bound in tx.stack[-count:]]
+    elif instruction.opname in ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC"):
+        flags = instruction.arg or 4 * (instruction.opname == "FORMAT_WITH_SPEC")
+        place, is_converted = -2 if flags & 4 else -1, flags & 3
+        if not is_converted:
+            tx.stack[place] = _formatted(tx, tx.stack[place].realize())
     elif _TESTS.fullmatch(instruction.opname):
         if instruction.starts_line:
             tx.lineno = instruction.starts_line
@@ -113,6 +118,18 @@ def _step(stock: Any, tx: Tracer, args: Any, kwargs: Any) -> Any:
             tx.stack[-1] = tested  # `a or b` gives `a` itself.
         return result
     return stock(*args, **kwargs)
+
+
+def _formatted(tx: Tracer, value: Variable) -> Variable:
+    """Stock torch puts a placeholder into the text, which fails only where the text is used."""
+    if _symbols(value) or (_is_scalar(value) and not variables.example(value).dim()):
+        _knowledge.of(tx.output).formats.append(_knowledge.site(tx))
+        return _known(tx, value, _item if _is_scalar(value) else _itself)
+    return value
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _method(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable:

@@ -31,6 +31,7 @@ READS = {
     "view": lambda x, n: list(x.view(n + 1, -1)),
     "slice": lambda x, n: list(x[: n + 1] * 2),
     "nonzero": lambda x, n: (x[:, 0] > n * 2).nonzero()[:, 0].tolist(),
+    "key": lambda x, n: [{"0": x + 1, "1": None, "2": x - 1}[f"{i}"] for i in torch.arange(n + 1)],
     "mask": lambda x, n: [row * 2 for row in x[x[:, 0] > n * 2]],
 }
 
