@@ -154,11 +154,11 @@ def _driver() -> Iterator[Undo]:
                 return stock(*call.args, **call.kwargs)
 
         if call.arguments["one_graph"] or export:
-            return _persist(attempt, export or getattr(torch.compiler, "_is_exporting_flag", False))
+            return _persist(attempt, code, export or getattr(torch.compiler, "_is_exporting_flag", False))
         if any(wanted() for wanted in _whole_first):
             restore_counters, call.arguments["one_graph"] = _save_counters(), True
             with contextlib.suppress(Exception):  # Stock's own attempt follows, and reports what it finds.
-                return _persist(attempt, False)
+                return _persist(attempt, code, False)
             restore_counters()
             call.arguments["one_graph"] = False
         return attempt(())
@@ -179,30 +179,56 @@ def _save_counters() -> Callable[[], None]:
     return restore
 
 
-def _persist(attempt: Callable[[tuple[Fix, ...]], Any], export: bool) -> Any:
-    restore_counters = _save_counters()
-    fixes: dict[Hashable, Fix] = {}
-    owners: list[tuple[str, tuple[str, int]]] = []
-    failures: list[Failure] = []
+@dataclass(frozen=True)
+class _Plan:
+    fixes: tuple[Fix, ...] = ()
     tried: frozenset[Hashable] = frozenset()
+    owners: tuple[tuple[str, tuple[str, int]], ...] = ()
+
+    def extended(self, fix: Fix, owner: str, where: tuple[str, int]) -> _Plan:
+        kept = [other for other in self.fixes if other.key not in fix.withdraws]
+        return _Plan((*kept, fix), self.tried | {fix.key}, (*self.owners, (owner, where)))
+
+
+_plans: dict[Hashable, _Plan] = {}
+"""What worked for the frames compiled last. A recompile starts there, and saves a trace for each fix."""
+_PLANS_KEPT = 64
+
+
+def _persist(attempt: Callable[[tuple[Fix, ...]], Any], code: CodeType, export: bool) -> Any:
+    restore_counters = _save_counters()
+    plan, failures, is_recalled = _Plan(), list[Failure](), False
     while True:
         try:
-            result = attempt(tuple(fixes.values()))
+            result = attempt(plan.fixes)
+            break
         except (torch._dynamo.exc.SkipFrame, torch._dynamo.exc.RestartAnalysis):
             raise
         except Exception as error:
-            failures.append(Failure(error, frames(error), export, tried, tuple(fixes.values())))
+            failures.append(failure := Failure(error, frames(error), export, plan.tried, plan.fixes))
+        if len(failures) == 1:
+            key = (code, export, *(frame[:3] for frame in failure.frames))
+        if len(failures) == 1 and key in _plans and _is_compiled(code):
+            plan, is_recalled = _plans.pop(key), True
+        elif offer := _ask(failure):
+            plan = plan.extended(*offer, _where(failure))
+        elif is_recalled:
+            plan, failures, is_recalled = _Plan(), [], False
         else:
-            for owner, where in owners:
-                activity.fired(owner, where)
-            return result
-        if (offer := _ask(failures[-1])) is None:
-            raise _explained(failures, list(fixes.values()))
-        fix, owner = offer
-        tried |= {fix.key}
-        fixes = {key: kept for key, kept in fixes.items() if key not in fix.withdraws} | {fix.key: fix}
-        owners.append((owner, _where(failures[-1])))
+            raise _explained(failures, list(plan.fixes))
         restore_counters()
+    for owner, where in plan.owners:
+        activity.fired(owner, where)
+    if failures:
+        _plans[key] = plan
+        for oldest in list(_plans)[:-_PLANS_KEPT]:
+            del _plans[oldest]
+    return result
+
+
+def _is_compiled(code: CodeType) -> bool:
+    """False after `torch._dynamo.reset()` or a change of patches, which so also forget the plans."""
+    return bool(torch._dynamo.eval_frame._debug_get_cache_entry_list(code))
 
 
 def _ask(failure: Failure) -> tuple[Fix, str] | None:

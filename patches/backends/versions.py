@@ -32,7 +32,8 @@ def probe() -> None:
 PATCH = Patch(
     id="backends.versions",
     summary="Parse and compare versions with packaging.version",
-    torch="2.5-2.16",
+    torch="2.5-2.12",
+    native="2.13-2.16",
     apply=apply,
     probe=probe,
 )
