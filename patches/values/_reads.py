@@ -60,7 +60,8 @@ def _operands(failure: retry.Failure) -> list[Variable]:
             found = []
         elif frame.f_code.co_name == "call_function" and type(frame.f_locals.get("args")) is list:
             found += frame.f_locals["args"]
-    return [arg for arg in found if isinstance(arg, kinds.VariableTracker)]
+    found = [arg.unwrap() for arg in found if issubclass(type(arg), kinds.VariableTracker)]
+    return [arg for arg in found if arg.is_realized()]  # The trace is over, so nothing can be realised.
 
 
 def _symbols(value: Variable) -> set[Any]:
