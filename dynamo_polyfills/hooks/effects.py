@@ -277,6 +277,8 @@ def _break_instead(tx: Tracer) -> None:
 @shared
 def install() -> Iterator[Undo]:
     """Each patch that records effects yields this."""
+    from . import stand_ins
+
     dynamo = torch._dynamo
 
     def finish(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
@@ -317,6 +319,7 @@ def install() -> Iterator[Undo]:
         finally:
             tx.stack.pop()
 
+    yield from stand_ins.protect()
     yield wrap(dynamo.variables.misc.StringFormatVariable, "__init__", recipes.note_format)
     yield wrap(dynamo.symbolic_convert.InstructionTranslator, "run", run)
     yield wrap(dynamo.output_graph.OutputGraph, "compile_subgraph", finish)

@@ -102,6 +102,8 @@ def kind_of(variable: Variable) -> type:
         return type(objects.behind(variable))
     if field_of(variable) or type(variable).__name__ == "StringFormatVariable":
         return str
+    if "recipe" in vars(variable):
+        return variable.kind or object
     try:
         return vars(variable.realize()).get("exc_type") or variable.python_type()
     except NotImplementedError:

@@ -193,7 +193,19 @@ def _construct(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
 def apply() -> Iterator[Undo]:
     yield effects.install()
     yield methods.intercept(random.Random, {*_NUMBERS, *_POPULATION, "seed", "getstate", "setstate"}, _method)
-    for function in (*_OPERATORS, operator.lt, operator.le, operator.gt, operator.ge, int, float, round, abs, min, max):
+    for function in (
+        *_OPERATORS,
+        operator.lt,
+        operator.le,
+        operator.gt,
+        operator.ge,
+        int,
+        float,
+        round,
+        abs,
+        min,
+        max,
+    ):
         yield calls.intercept(function, compute, lazy=True)
     yield calls.intercept(operator.getitem, _get_items, lazy=True)
     yield wrap(torch._dynamo.variables.TensorVariable, "method___setitem__", _set_items)

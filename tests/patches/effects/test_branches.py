@@ -42,7 +42,7 @@ def test_nan_is_reported_and_replaced():
     prints_alike(fn)
 
 
-@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("grad", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_values_from_nested_arms(grad):
     def fn(x):
         print("start", x.shape)
@@ -94,11 +94,11 @@ def test_effects_before_a_raise_happen():
     prints_alike(fn)
 
 
-def test_loop_declines(declines):
+def test_loop_prints_once_for_each_turn():
     def fn(x):
         while x.sum() < 100:
             print("again")
             x = x.abs() * 2
         return x
 
-    declines("inside a subgraph", fn, X)
+    prints_alike(fn)

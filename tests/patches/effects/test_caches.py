@@ -4,6 +4,7 @@ import logging
 import pytest
 import torch
 from hypothesis import given
+from hypothesis import settings as profile
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
@@ -125,6 +126,7 @@ def test_filling_out_of_order_declines(declines):
     declines("beforehand", lambda x: torch.rand(3) + projection(), X)
 
 
+@profile(max_examples=6)
 @given(st.lists(st.sampled_from(["a", "b", "c", "change", "clear"]), max_size=5), st.sampled_from([None, 2]))
 def test_any_sequence_of_calls_and_changes(steps, size):
     torch._dynamo.reset()

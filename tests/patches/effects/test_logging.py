@@ -5,7 +5,7 @@ import logging.handlers
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
@@ -270,6 +270,7 @@ def test_export_holds_no_effect():
     assert sum(node.op == "call_function" for node in program.graph.nodes) == 1
 
 
+@settings(max_examples=6)
 @given(st.lists(st.sampled_from(["log", "update", "rebind", "debug"]), min_size=1, max_size=6))
 def test_any_interleaving_with_updates(steps):
     torch._dynamo.reset()

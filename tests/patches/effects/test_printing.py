@@ -171,3 +171,17 @@ def test_shapes_are_printed_before_an_operator_fails(capsys):
     with pytest.raises(RuntimeError):
         torch.compile(fn, backend="eager")(X)
     assert capsys.readouterr().out == "torch.Size([3])\n"
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x + 1 if "%s" % str(x)[:0] else x,  # noqa: UP031
+        lambda x: x + {"": 2}.get(str(x)[:0], 5),
+        lambda x: x + ((str(x) == "") is False),
+        lambda x: x + isinstance(str(x) == "", bool),
+        lambda x: x + bool(sys.stdout.write("")),
+    ],
+)
+def test_trace_never_guesses_at_a_result(fn):
+    assert_compiles(fn, (X,), fullgraph=False)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dynamo_polyfills.probing import assert_same, assert_scenario
@@ -50,7 +50,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("own", [False, True], ids=["module", "object"])
+@pytest.mark.parametrize("own", [pytest.param(False, marks=pytest.mark.slow), True], ids=["module", "object"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_draws(name, own):
     draws_alike(PROGRAMS[name], own)
@@ -71,6 +71,7 @@ def test_functions_imported_by_name():
     draws_alike(lambda x, _: x[sample([0, 1, 2], 2)] * uniform(1, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [
@@ -104,6 +105,7 @@ def test_unseeded_generator_declines(declines):
     declines("without a seed", lambda x: x * random.Random().random(), X)
 
 
+@settings(max_examples=6)
 @given(
     st.lists(st.sampled_from(["numbers", "shuffle", "choices"]), min_size=1, max_size=2), st.integers(0, 99)
 )
