@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import sys
 import traceback
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import wrapt
@@ -86,3 +88,11 @@ def is_library(module: str | None) -> bool:
     """Whether a module, given by name, is part of torch or of the standard library."""
     package = (module or "").partition(".")[0]
     return package == "torch" or package in sys.stdlib_module_names
+
+
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """The instructions of a function and of those defined in it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from instructions(constant)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dis
 import functools
 import types
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks.frames import is_library
+from dynamo_polyfills.hooks.frames import instructions, is_library
 
 CONTAINERS = (list, dict, set, collections.deque)
 CELL = "cell_contents"
@@ -84,7 +83,7 @@ class Reach:
 
     def _names_in(self, function: types.FunctionType) -> Iterator[Any]:
         operands = collections.defaultdict(set)
-        for instruction in _instructions(function.__code__):
+        for instruction in instructions(function.__code__):
             if isinstance(instruction.argval, str):
                 operands[instruction.opname].add(instruction.argval)
         self._stored |= operands["STORE_ATTR"]
@@ -116,10 +115,3 @@ def _content(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return None
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)

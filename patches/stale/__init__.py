@@ -1,0 +1,1 @@
+"""Programs that stock torch compiles without complaint, and then runs differently from eager."""

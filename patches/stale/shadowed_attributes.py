@@ -1,0 +1,50 @@
+"""A submodule, parameter or buffer stays in use after an instance attribute of its name hides it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.hooks.variables import Variable
+from dynamo_polyfills.patch import Patch, Undo
+from dynamo_polyfills.probing import assert_scenario
+
+from . import _guards
+
+
+def _guard_fallback(stock: Any, module: Variable, args: Any, kwargs: Any) -> Variable:
+    _, name = args
+    if module.source is not None and name not in vars(module.value):
+        _guards.absent_from_instance(module.source, module.value, name)
+    return stock(*args, **kwargs)
+
+
+def apply() -> Iterator[Undo]:
+    kind = torch._dynamo.variables.UnspecializedNNModuleVariable
+    yield wrap(kind, "manually_trace_nn_module_getattr", _guard_fallback)
+
+
+def probe() -> None:
+    def scenario(wrap: Any) -> torch.Tensor:
+        model = torch.nn.Module()
+        model.act = torch.nn.Tanh()
+        run = wrap(lambda x: model.act(x))
+        run(torch.ones(2))
+        vars(model)["act"] = torch.nn.ReLU()
+        return run(torch.ones(2))
+
+    assert_scenario(scenario)
+
+
+PATCH = Patch(
+    id="stale.shadowed_attributes",
+    summary="Notice an instance attribute that hides a submodule, parameter or buffer",
+    torch="2.5-2.15",
+    native="2.16",
+    mends="compiled",
+    apply=apply,
+    probe=probe,
+)
