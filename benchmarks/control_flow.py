@@ -1,4 +1,4 @@
-"""A decoder with a branch on a tensor in each layer, and how compile time grows with the number of branches."""
+"""A decoder with a branch on a tensor in each layer, and how compile time grows with their number."""
 
 import functools
 import time

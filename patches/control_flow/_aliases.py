@@ -35,7 +35,13 @@ def origins(tx: Tracer, tensor: Proxy) -> Relation:
     return [*ledger(tx).origins.get(id(fake(tensor)), ()), (tensor, True)]
 
 
+def is_tracked(tx: Tracer, tensor: torch.Tensor) -> bool:
+    """Whether `origins` tells all about which memory a tensor has in eager mode."""
+    return storage(tensor) not in notes(tx).aliases or notes(tx).tracked.get(storage(tensor)) is tensor
+
+
 def note_origins(tx: Tracer, copy: Variable, direct: Relation) -> None:
+    notes(tx).tracked[storage(fake(copy))] = fake(copy)
     both = notes(tx).logic.both
     found = [(old, both(when, then)) for tensor, when in direct for old, then in origins(tx, tensor)]
     ledger(tx).origins[id(fake(copy))] = [pair for pair in found if pair[1] is not False]
@@ -80,11 +86,7 @@ def swaps(tx: Tracer, outputs: list[Variable]) -> dict[int, Relation]:
     for index, tensor in results.items():
         others = notes(tx).aliases.get(storage(tensor), {})
         if shared := {key for key in others if held[key] > 1}:
-            copy = next(
-                watched[storage(tensor)][0]
-                for _, watched, _ in ledger(tx).copies
-                if storage(tensor) in watched
-            )
+            copy = notes(tx).tracked.get(storage(tensor), tensor)
             known = [
                 (old, when)
                 for old, when in ledger(tx).origins.get(id(copy), ())

@@ -78,6 +78,8 @@ class Join:
         self.results: dict[Hashable, Variable] = {}
         self.tensors: list[Hashable] = []
         """The pairs that are tensors of the user's."""
+        self.untracked: set[Hashable] = set()
+        """Those of them that may be a view which cannot be taken again outside."""
         self.flags: list[dict[Any, Variable]] = [{}, {}]
 
     def run(self) -> None:
@@ -96,7 +98,7 @@ class Join:
             nodes = [result.as_proxy().node for result in crossed.results]
             ledger(tx).entries.update(dict.fromkeys(crossed.entries, nodes))
         if any(tokens):
-            _raising.note_token(tx, self.results["token"], self.test.tensor, arms)
+            _raising.note_token(tx, self.results["token"], arms)
         for key, relation in gradients.items():
             ledger(tx).links[self.results[key].as_proxy().node] = self._resolve(relation)
         for outer, key in zip(written, writes, strict=True):
@@ -107,7 +109,8 @@ class Join:
                 for other in shared.values()
             ]
             _aliases.note_copy(tx, self.results[key], others)
-            _aliases.note_origins(tx, self.results[key], self._resolve(relation))
+            if key not in self.untracked:
+                _aliases.note_origins(tx, self.results[key], self._resolve(relation))
         for store in stores:
             store()
 
@@ -191,7 +194,8 @@ class Join:
             earlier: dict[int, int] = {}
             for index, key in enumerate(self.tensors):
                 if node := self.pairs[key][side]:
-                    row = _relations.identity_row(self.tx, arm, node, earlier)
+                    row, is_complete = _relations.identity_row(self.tx, arm, node, earlier)
+                    self.untracked |= set() if is_complete else {key}
                     found[key][0].extend(self._export(side, row))
                     for member in _aliases.family(self.tx, fake(node)):
                         if member in older:

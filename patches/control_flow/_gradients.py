@@ -7,6 +7,7 @@ each tensor is reached, and stops gradients wherever they leave a part of the gr
 from __future__ import annotations
 
 import collections
+import functools
 from typing import Any
 
 import torch
@@ -138,6 +139,19 @@ def _steps(condition: Condition, atoms: dict[Any, int]) -> Steps:
 
     place(condition)
     return tuple(steps)
+
+
+@functools.cache
+def kept_copy() -> Any:
+    """A `clone` that the backward pass does not make again from an input that has been overwritten."""
+
+    @torch.library.custom_op("dynamo_polyfills::kept_copy", mutates_args=())
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone()
+
+    copy.register_fake(lambda tensor: tensor.clone())
+    copy.register_autograd(lambda _, gradient: gradient)
+    return torch.ops.dynamo_polyfills.kept_copy.default
 
 
 # The graph calls the functions below. AOTAutograd traces through them, so they leave only `where` behind.

@@ -34,6 +34,8 @@ class Ledger:
     """Where the gradient of a join's result goes."""
     entries: dict[Node, list[Node]] = dataclasses.field(default_factory=dict)
     """The nodes through which gradients return from a join's arms, each with the results of that join."""
+    saved: list[Node] = dataclasses.field(default_factory=list)
+    """The copies of operands that are kept for the backward pass."""
     guards: list[tuple[Variable, Variable]] = dataclasses.field(default_factory=list)
     """The token of each check that may raise, and its predicate."""
     origins: dict[int, Relation] = dataclasses.field(default_factory=dict)
@@ -63,10 +65,14 @@ class Notes:
         self.held: dict[Hashable, Variable] = {}
         self.backing: dict[Node, Variable] = {}
         """The tensor that each of our `.item()` calls reads."""
+        self.certain: set[Node | None] = set()
+        """The conditions that we check only so that torch knows them."""
         self.arrivals: dict[Node, Arrival] = {}
         self.undone_writes: collections.Counter[int] = collections.Counter()
         self.aliases: dict[int, dict[int, torch.Tensor]] = {}
         """For the storage of a copy, the storages that it may be in eager mode."""
+        self.tracked: dict[int, torch.Tensor] = {}
+        """The copies that have their origins on record, by storage."""
         self.frozen: dict[int, tuple[Variable, str]] = {}
         """Containers that stand for one of two, and so must not change."""
         self.unbound: dict[Hashable, str] = {}

@@ -136,11 +136,13 @@ def _any_equal(tx: Tracer, item: Variable, members: list[Variable]) -> Variable:
     return variables.constant(False) if found is None else to_number(tx, found)
 
 
-def subscript(tx: Tracer, container: Variable, index: Variable) -> Variable:
+def subscript(tx: Tracer, container: Variable, index: Variable, is_written: Variable) -> Variable:
     is_scalar = is_tensor(index) and not fake(index).dim() and fake(index).dtype in (torch.int32, torch.int64)
     is_scalar = is_scalar and getattr(fake(index), "constant", None) is None
     if is_tensor(container):
-        if is_scalar and notes(tx).regions and fake(container).dim():
+        if is_scalar and notes(tx).regions and is_written.value:
+            index = to_number(tx, call(tx, "clone", index))
+        elif is_scalar and notes(tx).regions and fake(container).dim():
             # As a view, the row would have a data-dependent offset, which the operators cannot hold.
             row = call(tx, "squeeze", call(tx, operator.getitem, container, call(tx, "reshape", index, 1)), 0)
             _aliases.note_copy(tx, row, [fake(container)])

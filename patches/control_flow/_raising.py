@@ -29,13 +29,11 @@ from ._graph import (
     notes,
     planned,
     storage,
-    tensors,
     to_tensor,
     version,
 )
 from ._predicate import Predicate
-from ._predication import is_harmless
-from ._region import ISOLATE_ALL, Region
+from ._region import ISOLATE_ALL, Region, hidden_writes
 from ._state import outlives_the_call
 
 Maker = Callable[[Sequence[Any]], Any]
@@ -71,7 +69,7 @@ class Check:
     """What the compiled function needs in order to raise as eager does."""
 
     make: Maker
-    inputs: list[torch.fx.Node]
+    inputs: list[Any]
     """The inputs that had been written to. Their values by then come last among the tensors."""
     file: str
     line: int
@@ -182,8 +180,7 @@ class Pending:
         tx = self.tx
         if self.export:
             return self._assert(test)
-        graph = tx.output.root_tracer.graph
-        written = [n for n in graph.nodes if n in notes(tx).arrivals and was_written(tx, n)]
+        written = written_inputs(tx)
         given = [value if is_tensor(value) else to_tensor(tx, value, _symbols.CPU) for value in values]
         given += [torch.fx.Proxy(node, tx.output.root_tracer) for node in written]
         given = [call(tx, "detach", value) if fake(value).requires_grad else value for value in given]
@@ -212,7 +209,7 @@ class Pending:
         call(tx, torch._assert_async, test.negated().tensor, message)
 
 
-def note_token(tx: Tracer, token: Variable, predicate: Variable | None, regions: list[Region]) -> None:
+def note_token(tx: Tracer, token: Variable, regions: list[Region]) -> None:
     """Take over the token of a branch or loop."""
     if variables.is_export(tx):
         call(tx, torch._assert_async, call(tx, torch.logical_not, token), "a check in a branch failed")
@@ -222,54 +219,15 @@ def note_token(tx: Tracer, token: Variable, predicate: Variable | None, regions:
         ledger(tx).guards.append((token, token))
 
 
-def hold_back_checked_values(tx: Tracer, tracer: Any) -> None:
-    """Make the later uses of what a check looked at wait for it: a bad index must not be used first."""
-    graph = tracer.graph
-    order = {node: index for index, node in enumerate(graph.nodes)}
-    for token, predicate in (
-        (t.as_proxy().node, p.as_proxy().node) for t, p in notes(tx).ledgers[tracer].guards
-    ):
-        checked: dict[torch.fx.Node, None] = {}
-        pending = [predicate, *(predicate.args[0].all_input_nodes if predicate is token else ())]
-        while pending:
-            if (node := pending.pop()) not in checked:
-                checked[node] = None
-                looks_through = is_harmless(node) or (node.op != "placeholder" and not tensors(node))
-                pending += node.all_input_nodes if looks_through else ()
-        for source in (node for node in checked if isinstance(fake(node), torch.Tensor)):
-            for user in _readers(source):
-                if order.get(user, -1) > order[token] and (arg := _argument_sharing(user, source)):
-                    with graph.inserting_before(user):
-                        held = graph.call_function(after, (arg, token))
-                    held.meta["example_value"] = fake(arg)
-                    user.replace_input_with(arg, held)
-
-
-def _readers(node: torch.fx.Node) -> list[torch.fx.Node]:
-    """The nodes that compute something new from a tensor or its views, and could fail."""
-    found = []
-    for user in list(node.users):
-        if any(storage(tensor) == storage(fake(node)) for tensor in tensors(user)):
-            found += _readers(user) if isinstance(fake(user), torch.Tensor) else []
-        elif tensors(user) or (
-            getattr(user.target, "__name__", "") == "setitem" and user.args[0] is not node
-        ):
-            found.append(user)
-    return found
-
-
-def _argument_sharing(user: torch.fx.Node, source: torch.fx.Node) -> torch.fx.Node | None:
-    tensor_args = [arg for arg in user.all_input_nodes if isinstance(fake(arg), torch.Tensor)]
-    return next((arg for arg in tensor_args if storage(fake(arg)) == storage(fake(source))), None)
-
-
-def after(tensor: torch.Tensor, token: torch.Tensor) -> torch.Tensor:
-    """The same values, but not before the token is there. A token is always false."""
-    return tensor.masked_fill(token.to(tensor.device), 0)
-
-
-def was_written(tx: Tracer, node: torch.fx.Node) -> bool:
-    return version(tx, fake(node)) != notes(tx).arrivals[node].version
+def written_inputs(tx: Tracer) -> list[torch.fx.Node]:
+    """The inputs of the whole graph that have been written to on the way here."""
+    hidden = set().union(*(hidden_writes(tracer.graph) for tracer in tx.output.tracers))
+    arrivals = [(node, notes(tx).arrivals.get(node)) for node in tx.output.root_tracer.graph.nodes]
+    return [
+        node
+        for node, arrival in arrivals
+        if arrival and (version(tx, fake(node)) != arrival.version or storage(fake(node)) in hidden)
+    ]
 
 
 def _with_attributes(real: Any, attributes: dict[str, Any]) -> Any:

@@ -156,12 +156,7 @@ class Region:
             if writes := version(tx, fake(node)) - before:
                 counts[storage(fake(node))] = max(writes, counts.get(storage(fake(node)), 0))
         notes(tx).undone_writes.update(counts)
-        hidden = {
-            storage(t)
-            for node in self.tracer.graph.nodes
-            for arg in _hidden_writes(node)
-            for t in tensors(arg)
-        }
+        hidden = hidden_writes(self.tracer.graph)
         self.written = counts.keys() | (hidden & {storage(fake(node)) for node in inputs})
 
 
@@ -169,8 +164,12 @@ def layout(tensor: torch.Tensor) -> Any:
     return [getattr(getattr(n, "node", n), "_expr", n) for n in (*tensor.shape, *tensor.stride())]
 
 
-def _hidden_writes(node: Node) -> list[Any]:
-    """The arguments that a node writes to without counting it in their versions."""
+def hidden_writes(graph: torch.fx.Graph) -> set[int]:
+    """The storages that a graph writes to without counting it in the tensors' versions."""
+    return {storage(tensor) for node in graph.nodes for arg in _uncounted(node) for tensor in tensors(arg)}
+
+
+def _uncounted(node: Node) -> list[Any]:
     name = getattr(node.target, "__name__", node.target)
     if name == "_get_data_attr" and fake(node)._version:
         return [node.args[0]]

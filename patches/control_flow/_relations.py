@@ -10,7 +10,7 @@ from torch.fx import Node
 from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.variables import Tracer
 
-from . import _aliases, _predication, _raising, _symbols
+from . import _aliases, _ordering, _predication, _symbols
 from ._gradients import Flow
 from ._graph import call, decline, fake, notes, storage, tensors
 from ._logic import Condition
@@ -40,21 +40,27 @@ def gradient_rows(tx: Tracer, region: Region, outputs: list[Node]) -> tuple[list
     return [list(flow.sources(node)) for node in outputs], flow.add_gates(outputs, is_region=True)
 
 
-def identity_row(tx: Tracer, region: Region, output: Node, earlier: dict[int, int]) -> Row:
-    """An integer source is the index of an earlier output, which `earlier` holds by the id of its fake."""
+def identity_row(tx: Tracer, region: Region, output: Node, earlier: dict[int, int]) -> tuple[Row, bool]:
+    """Which tensors an output is, and whether that covers every way in which it may share their memory.
+
+    An integer source is the index of an earlier output, which `earlier` holds by the id of its fake.
+    """
     inputs = {id(fake(node)): node for node in region.tracer.graph.nodes if node.op == "placeholder"}
     outside = {storage(tensor) for node in inputs.values() for tensor in tensors(node)}
     with region.entered():
         found = _aliases.origins(tx, torch.fx.Proxy(output, region.tracer))
     row: Row = []
+    is_complete = all(_aliases.is_tracked(tx, fake(tensor)) for tensor, _ in found)
     for tensor, when in found:
         if id(fake(tensor)) in inputs:
             row.append((inputs[id(fake(tensor))], when))
         elif id(fake(tensor)) in earlier:
             row.append((earlier[id(fake(tensor))], when))
-        elif storage(fake(tensor)) in outside and (view := _hoist(tx, region, tensor.node)) is not None:
-            row.append((here(tx, view), when))
-    return row
+        elif storage(fake(tensor)) in outside:
+            view = _hoist(tx, region, tensor.node)
+            row += [] if view is None else [(here(tx, view), when)]
+            is_complete &= view is not None
+    return row, is_complete
 
 
 def _hoist(tx: Tracer, region: Region, node: Node) -> Any:
@@ -76,9 +82,9 @@ def _hoist(tx: Tracer, region: Region, node: Node) -> Any:
 def token(tx: Tracer, region: Region) -> Node | None:
     """An output that keeps the region's checks and effects alive, if it has any."""
     tokens = notes(tx).ledgers[region.tracer].tokens
-    if not tokens and not any(map(_is_effect, region.nodes)):
+    if not tokens and not any(_is_effect(tx, node) for node in region.nodes):
         return None
-    _raising.hold_back_checked_values(tx, region.tracer)
+    _ordering.hold_back_checked_values(tx, region.tracer)
     with region.entered():
         result = call(tx, torch.scalar_tensor, False, dtype=torch.bool, device=_symbols.CPU)
         for other in tokens:
@@ -86,10 +92,7 @@ def token(tx: Tracer, region: Region) -> Node | None:
     return result.as_proxy().node
 
 
-def _is_effect(node: Node) -> bool:
-    name = str(getattr(node.target, "__name__", node.target))
-    return (
-        name.startswith(("_check", "_assert"))
-        or isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
-        and not node.users
-    )
+def _is_effect(tx: Tracer, node: Node) -> bool:
+    if str(getattr(node.target, "__name__", node.target)).startswith(("_check", "_assert")):
+        return bool(set(node.all_input_nodes) - notes(tx).certain)
+    return isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket) and not node.users

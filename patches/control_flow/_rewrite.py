@@ -80,6 +80,8 @@ class _Place:
 class _Rewriter(ast.NodeTransformer):
     def __init__(self) -> None:
         self.sites = itertools.count()
+        self.written: set[ast.expr] = set()
+        """The `a[i]` in `a[i][j] = v` and in `a[i].add_(v)`."""
 
     def function(self, node: ast.FunctionDef) -> None:
         used = reads(node)
@@ -270,12 +272,19 @@ class _Rewriter(ast.NodeTransformer):
         found = _marker("contains", node.left, node.comparators[0])
         return ast.copy_location(found if isinstance(node.ops[0], ast.In) else _marker("negate", found), node)
 
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if node.attr.endswith("_"):
+            self.written.add(node.value)
+        return self.generic_visit(node)
+
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        if (is_written := node in self.written) or isinstance(node.ctx, ast.Store):
+            self.written.add(node.value)
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Load) and not isinstance(
             node.slice, (ast.Constant, ast.Slice, ast.Tuple)
         ):
-            return ast.copy_location(_marker("subscript", node.value, node.slice), node)
+            return ast.copy_location(_marker("subscript", node.value, node.slice, is_written), node)
         return node
 
     def visit_Raise(self, node: ast.Raise) -> ast.AST:

@@ -161,12 +161,21 @@ class Journal:
         return changes
 
 
+AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    return {
+        kind: torch.get_autocast_dtype(kind) for kind in AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
+    }
+
+
 def _fixed_state(tx: Tracer) -> dict[str, Any]:
     """What cannot be made conditional, under words for changing it."""
     effects = tx.output.side_effects
     return {
         "leaves grad mode changed": torch.is_grad_enabled(),
-        "leaves autocast changed": (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")),
+        "leaves autocast changed": autocast_dtypes(),
         "draws from Python's `random`": len(tx.output.random_calls),
         "registers a tensor hook": len(effects.tensor_hooks),
         "saves tensors for a custom backward": len(effects.save_for_backward),

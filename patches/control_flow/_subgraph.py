@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -13,8 +14,9 @@ from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _symbols
-from ._graph import call, decline, fake, proxy, storage
+from ._graph import call, decline, fake, ledger, proxy, storage, tensors
 from ._region import Region
+from ._state import autocast_dtypes
 
 Order = tuple[int, ...]
 
@@ -23,6 +25,10 @@ def here(tx: Tracer, value: Any) -> Proxy:
     """A value of this or an enclosing graph, as a node of the current one."""
     tracer = tx.output.current_tracer
     return proxy(value) if tracer.parent is None else tracer.maybe_lift_tracked_freevar_to_input(proxy(value))
+
+
+def node_of(value: Any) -> Node:
+    return proxy(value).node
 
 
 def identity(value: Any) -> Hashable:
@@ -87,7 +93,7 @@ class Operands:
         """What to pass. The operators refuse operands that share memory, and numbers other than integers."""
         tx, seen, arguments = self.tx, {storage(fake(value)) for value in taken}, []
         for index, value in enumerate(self.values.values()):
-            if dtype := _SCALARS.get(type(fake(value))):
+            if dtype := self._scalar_dtype(fake(value)):
                 value = call(tx, torch.scalar_tensor, value, dtype=dtype, device=_symbols.CPU)
             elif isinstance(tensor := fake(value), torch.Tensor):
                 if tensor.requires_grad and not differentiable and torch.is_grad_enabled():
@@ -95,10 +101,18 @@ class Operands:
                 # The backward pass runs the region again, so it needs values that no later write reaches.
                 may_change = index < self.written or not (tensor.is_leaf and tensor.requires_grad)
                 if storage(tensor) in seen or (differentiable and may_change):
-                    value = call(tx, "clone", value)
+                    value = call(tx, torch.clone, value)
+                    ledger(tx).saved += [value.as_proxy().node] * differentiable
                 seen.add(storage(tensor))
             arguments.append(value)
         return arguments
+
+    def _scalar_dtype(self, value: Any) -> torch.dtype | None:
+        """For a number that is passed as a tensor. ExecuTorch also loses track of data-dependent integers."""
+        if isinstance(value, torch.SymInt) and _symbols.is_unbacked(value) and variables.is_export(self.tx):
+            sized = any(_symbols.is_unbacked(t) for other in self.values.values() for t in tensors(other))
+            return None if sized else torch.int64
+        return {torch.SymBool: torch.bool, torch.SymFloat: torch.float64}.get(type(value))
 
     def module(self, region: Region, own_inputs: Sequence[Node] = ()) -> GraphModule:
         graph, env = Graph(), {}
@@ -106,24 +120,37 @@ class Operands:
             env[node] = _placeholder(graph, fake(node))
         inputs = {key: _placeholder(graph, fake(value)) for key, value in self.values.items()}
         for index, (key, value) in enumerate(self.values.items()):
-            if type(fake(value)) in _SCALARS:
-                inputs[key].meta["example_value"] = _scalar_like(self.tx, fake(value))
-            if type(fake(value)) in _SCALARS or index < self.written:
-                inputs[key] = graph.call_method("clone" if index < self.written else "item", (inputs[key],))
+            if dtype := self._scalar_dtype(fake(value)):
+                inputs[key] = _read_number(self.tx, inputs[key], dtype)
+            elif index < self.written:
+                inputs[key] = graph.call_method("clone", (inputs[key],))
                 inputs[key].meta["example_value"] = fake(value)
         env |= {inner: inputs.get(identity(outer)) for inner, outer in region.captures.items()}
+        # The backward pass runs the graph again, when autocast no longer has this dtype.
+        casts = autocast_dtypes() if torch.is_grad_enabled() and not variables.is_export(self.tx) else {}
+        blocks = [
+            graph.call_function(torch.amp._enter_autocast, (*cast, True, False)) for cast in casts.items()
+        ]
         for node in region.nodes:
             env[node] = graph.node_copy(node, env.__getitem__)
+        for block in reversed(blocks):
+            graph.call_function(torch.amp._exit_autocast, (block,))
         graph.output(tuple(env[node] for node in region.outputs))
         return GraphModule(self.tx.output.nn_modules, graph)
 
 
-_SCALARS = {torch.SymBool: torch.bool, torch.SymFloat: torch.float64}
-
-
-def _scalar_like(tx: Tracer, number: Any) -> torch.Tensor:
+def _read_number(tx: Tracer, placeholder: Node, dtype: torch.dtype) -> Node:
+    """Make an input a scalar tensor, and return the number in it."""
+    graph, number = placeholder.graph, fake(placeholder)
     with tx.output.fake_mode:
-        return torch.empty((), dtype=_SCALARS[type(number)], device=_symbols.CPU)
+        placeholder.meta["example_value"] = torch.empty((), dtype=dtype, device=_symbols.CPU)
+    read = graph.call_method("item", (placeholder,))
+    read.meta["example_value"] = number
+    ends = _symbols.bounds(number) if dtype is torch.int64 else ()
+    for compare, end in zip((operator.ge, operator.le), ends, strict=False):
+        if math.isfinite(end):
+            graph.call_function(torch._check, (graph.call_function(compare, (read, end)),))
+    return read
 
 
 def _placeholder(graph: Graph, value: Any) -> Node:

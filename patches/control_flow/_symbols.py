@@ -20,7 +20,7 @@ from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _structure
 from ._aliases import note_copy
-from ._graph import call, fake, is_tensor, number_type, to_number, to_tensor
+from ._graph import call, fake, is_tensor, notes, number_type, proxy, to_number, to_tensor
 
 CPU = torch.device("cpu")
 
@@ -64,7 +64,9 @@ def bounds(number: Any) -> tuple[float, float]:
 def assume_within(tx: Tracer, number: Variable, low: float, high: float) -> Variable:
     for compare, end in ((operator.ge, low), (operator.le, high)):
         if math.isfinite(end) and is_dynamic(number):
-            call(tx, torch._check, call(tx, compare, number, int(end)))
+            holds = call(tx, compare, number, int(end))
+            call(tx, torch._check, holds)
+            notes(tx).certain.add(getattr(proxy(holds), "node", None))
     return number
 
 

@@ -130,6 +130,35 @@ def test_matches_eager(program, agrees):
     agrees(Model(program), *CALLS)
 
 
+def test_autocast(agrees):
+    def program(x, a, b):
+        with torch.autocast("cpu", torch.float16):
+            return (a(x).sin() if x.sum() > 0 else b(x).sin()).float()
+
+    agrees(Model(program), *CALLS[:2], rtol=4e-3, atol=1e-3)
+
+
+def test_a_buffer_that_the_arm_writes_to(agrees):
+    class Normalised(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(1)
+
+        def forward(self, x):
+            return self.norm(x[:, None])[:, 0] * x if x.sum() > 0 else x + 1
+
+    agrees(Normalised(), *CALLS)
+
+
+def test_an_input_comes_to_require_grad_on_one_path(agrees):
+    def program(total, x):
+        if x.sum() > 0:
+            total += x.cumsum(0)
+        return x * 2
+
+    agrees(program, *[(torch.ones(3), x) for (x,) in CALLS[:2]])
+
+
 def test_eager_backend(agrees):
     agrees(Model(nan_guard), *CALLS, backend="eager")
 

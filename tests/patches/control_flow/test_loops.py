@@ -119,6 +119,13 @@ def swaps(x, n):
     return a
 
 
+def fills_a_table(x, n):
+    table, row = torch.zeros(6, 6), n[0] // 2
+    for j in torch.arange(n.sum().item()):
+        table[row][j] = x[j % 3]
+    return table
+
+
 def carries_containers(x, n):
     state, pair = {"sum": x * 0}, (x + 1, [x + 2])
     for _ in range(n):
@@ -145,6 +152,7 @@ def carries_containers(x, n):
         nested,
         swaps,
         carries_containers,
+        pytest.param(fills_a_table, marks=pytest.mark.torch("2.10-2.16")),
     ],
 )
 def test_matches_eager(program, agrees):

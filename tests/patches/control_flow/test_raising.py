@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from dynamo_polyfills.probing import assert_scenario
+
 pytestmark = pytest.mark.torch("2.6-2.16")
 
 UP, DOWN = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([-1.0, -2.0, -3.0])
@@ -146,6 +148,16 @@ def test_assert(tmp_path):
     path = tmp_path / "checked.py"
     path.write_text('def program(x):\n    assert x.sum() > 0, f"sum is {x.sum()}"\n    return x + 1\n')
     check(runpy.run_path(str(path))["program"])
+
+
+def test_running_statistics_before_it_are_kept():
+    def statistics(wrap):
+        norm = torch.nn.BatchNorm1d(1, affine=False)
+        with pytest.raises(ValueError, match="negative input"):
+            wrap(lambda x: constant_message(norm(x[:, None])))(UP)
+        return norm.state_dict()
+
+    assert_scenario(statistics)
 
 
 def test_eager_backend_restores_grad_mode():

@@ -1,0 +1,131 @@
+"""What is done after each run of the graph, because it depends on the path that the run took."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from ._raising import Check, Stopped
+from ._state import AUTOCAST_DEVICES
+
+Edge = tuple[Any, int]
+Input = Any
+"""A placeholder of the graph. Once the graph is complete, its position."""
+
+
+class Swap(NamedTuple):
+    """If the flag is set, a result is another tensor, or a view of that."""
+
+    result: int
+    flag: int
+    other: Input | int
+    is_input: bool
+    is_view: bool
+
+
+@dataclass
+class Epilogue:
+    """A flag is an index into the graph's last output, a vector of conditions."""
+
+    results: int
+    checks: list[Check]
+    has_flags: bool = False
+    unreached: list[tuple[Input, int]] = field(default_factory=list)
+    """An input gets no gradient unless the flag is set."""
+    untracked: list[tuple[Input, int]] = field(default_factory=list)
+    """An input that is written to does not come to require grad unless the flag is set."""
+    written: list[Input] = field(default_factory=list)
+    """The inputs that are written to and require grad, which makes them results too."""
+    detached: list[tuple[int, int]] = field(default_factory=list)
+    """A result does not require grad unless the flag is set."""
+    swaps: list[Swap] = field(default_factory=list)
+
+    def around(self, compiled: Callable[..., Any], inputs: list[torch.fx.Node]) -> Callable[..., Any]:
+        place = {node: index for index, node in enumerate(inputs)}
+        placed = replace(
+            self,
+            checks=[replace(check, inputs=[place.get(n) for n in check.inputs]) for check in self.checks],
+            unreached=[(place[node], flag) for node, flag in self.unreached if node in place],
+            written=[place[node] for node in self.written],
+            untracked=[(place[node], flag) for node, flag in self.untracked],
+            swaps=[swap._replace(other=place[swap.other]) if swap.is_input else swap for swap in self.swaps],
+        )
+        restore_modes = _save_modes()
+
+        def run(*args: Any) -> Any:
+            # A write moves a tensor's place in the autograd graph, so that is read beforehand.
+            overwritten = _edges([args[index] for index in placed.written]) if placed.unreached else set()
+            try:
+                return placed._mend(args, compiled(*args), overwritten)
+            except Stopped as stopped:
+                index, values = stopped.index, stopped.values
+            restore_modes()  # The eager backend has not left the `with` blocks around the check.
+            placed._raise(placed.checks[index], args, values)
+
+        return run
+
+    def _raise(self, check: Check, args: Sequence[Any], values: list[torch.Tensor]) -> NoReturn:
+        for index, value in zip(check.inputs, values[len(values) - len(check.inputs) :], strict=True):
+            args[index].detach().copy_(value)
+        check.throw(values)
+
+    def _mend(self, args: Sequence[Any], outputs: Sequence[Any], overwritten: set[Edge]) -> tuple[Any, ...]:
+        results = list(outputs[: self.results])
+        flags = outputs[-1].tolist() if self.has_flags else []
+        if unused := [args[index] for index, flag in self.unreached if not flags[flag]]:
+            written = [args[index] for index in self.written]
+            others = [arg for index, arg in enumerate(args) if index not in self.written]
+            _withhold_gradients(_edges(unused), _edges(others) | overwritten, _edges([*outputs, *written]))
+        for index, flag in self.untracked:
+            if not flags[flag] and not args[index]._is_view():
+                args[index].detach_()
+        for index, flag in self.detached:
+            if not flags[flag]:
+                results[index] = results[index].detach()
+        for swap in self.swaps:
+            if flags[swap.flag]:
+                old, new = (args if swap.is_input else outputs)[swap.other], outputs[swap.result]
+                offset = old.storage_offset() + new.storage_offset()
+                results[swap.result] = (
+                    old.as_strided(new.shape, new.stride(), offset) if swap.is_view else old
+                )
+        return tuple(results)
+
+
+def _save_modes() -> Callable[[], None]:
+    grad = torch.is_grad_enabled()
+    autocast = [(k, torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in AUTOCAST_DEVICES]
+
+    def restore() -> None:
+        torch.set_grad_enabled(grad)
+        for kind, enabled, dtype in autocast:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+
+    return restore
+
+
+def _withhold_gradients(dropped: set[Edge], inputs: set[Edge], outputs: set[Edge]) -> None:
+    """Make this call's part of the autograd graph hand `None` to these inputs."""
+    pending, seen = [node for node, _ in outputs], {None, *(node for node, _ in inputs)}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            if any(mask := [edge in dropped for edge in node.next_functions]):
+                node.register_hook(functools.partial(_without, mask))
+
+
+def _edges(values: Sequence[Any]) -> set[Edge]:
+    found = [value for value in values if isinstance(value, torch.Tensor) and value.requires_grad]
+    return {tuple(torch.autograd.graph.get_gradient_edge(tensor))[:2] for tensor in found}
+
+
+def _without(mask: list[bool], gradients: Sequence[Any], _: Any) -> tuple[Any, ...]:
+    return tuple(
+        None if is_dropped else gradient for is_dropped, gradient in zip(mask, gradients, strict=True)
+    )
