@@ -1,9 +1,23 @@
 import pytest
 import torch
 
+import dynamo_polyfills
 from dynamo_polyfills import cross_check
 
 UP, DOWN = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([-1.0, -2.0, -3.0])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_the_fallback():
+    """Specialising on a value would hide a failure to convert."""
+    dynamo_polyfills.revert("values")
+    yield
+    dynamo_polyfills.apply()
+
+
+@pytest.fixture(params=["eager", pytest.param("aot_eager", marks=pytest.mark.slow)])
+def backend(request):
+    return request.param
 
 
 @pytest.fixture

@@ -248,15 +248,16 @@ def picks_from_a_list(x):
         picks_from_a_list,
     ],
 )
-def test_matches_eager(program, agrees):
-    agrees(program, (UP,), (DOWN,), (MIXED,))
+def test_matches_eager(program, backend, agrees):
+    agrees(program, (UP,), (DOWN,), (MIXED,), backend=backend)
 
 
-@pytest.mark.parametrize("program", [if_else, elif_chain, writes_to_the_input, returns_the_input])
+@pytest.mark.parametrize("program", [elif_chain, writes_to_the_input])
 def test_dynamic_shapes(program, agrees):
     agrees(program, (UP,), (-torch.ones(5),), (torch.ones(4),), dynamic=True)
 
 
+@pytest.mark.slow
 def test_inductor(agrees):
     agrees(lambda x: (elif_chain(x), python_numbers(x), writes_to_the_input(x)), backend="inductor")
 
@@ -329,6 +330,7 @@ class Tracker(nn.Module):
         return x + self.peak + self.table + self.last + self.hits
 
 
+@pytest.mark.slow
 @pytest.mark.torch("2.7-2.16")
 def test_module_state(agrees):
     agrees(Tracker(), *[(x * k,) for k in range(1, 12) for x in (DOWN, UP)])

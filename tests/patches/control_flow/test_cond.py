@@ -77,6 +77,7 @@ def test_means_what_an_if_means(program):
 
 
 @CONVERTS
+@pytest.mark.slow
 def test_inductor_takes_numbers():
     check(returns_numbers, control_flow.cond, "inductor")
 

@@ -66,7 +66,7 @@ def targets(program):
     return {str(node.target) for graph in graphs for node in graph.nodes if node.op == "call_function"}
 
 
-@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("strict", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize("program", [branches, loops])
 def test_one_program_serves_every_input(program, strict):
     assert_exports(program, *CALLS, strict=strict)

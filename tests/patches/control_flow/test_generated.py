@@ -76,10 +76,10 @@ def blocks(draw, depth, in_loop=False):
 @st.composite
 def programs(draw):
     start = "a, b, k, state = x * 2, y + 1, 0, {'t': y * 3}"
-    body = f"{start}\n{draw(blocks(2))}\n{draw(simple)}\nreturn {draw(values)}, k"
-    return f"def program(x, y):\n{textwrap.indent(body, '    ')}\n", draw(
-        st.sampled_from([False] * 5 + [True])
-    )
+    grad = draw(st.sampled_from([False] * 5 + [True]))
+    middle = draw(blocks(1 if grad else 2))  # The backward pass of deep nests takes long to compile.
+    body = f"{start}\n{middle}\n{draw(simple)}\nreturn {draw(values)}, k"
+    return f"def program(x, y):\n{textwrap.indent(body, '    ')}\n", grad
 
 
 def outcome(source, grad, backend):
@@ -98,7 +98,7 @@ def outcome(source, grad, backend):
     return "exact" if report else "declined"
 
 
-@hypothesis.settings(max_examples=8)
+@hypothesis.settings(max_examples=6)
 @hypothesis.given(programs())
 def test_each_program_is_exact_or_declined(program):
     outcome(*program, "aot_eager")

@@ -104,6 +104,7 @@ def branch_in_a_loop(x, a, b):
     return x * 1
 
 
+SLOW = pytest.mark.slow
 LOOPS = pytest.mark.torch("2.9-2.16")
 
 
@@ -116,20 +117,21 @@ LOOPS = pytest.mark.torch("2.9-2.16")
         layer_before_the_branch,
         nan_guard,
         no_gradient_on_one_path,
-        nested,
-        an_output_goes_unused,
-        integers_beside_floats,
-        writes_in_place,
-        pytest.param(shapes_differ, marks=pytest.mark.torch("2.8-2.16")),
+        *(
+            pytest.param(p, marks=SLOW)
+            for p in (nested, an_output_goes_unused, integers_beside_floats, writes_in_place)
+        ),
+        pytest.param(shapes_differ, marks=[pytest.mark.torch("2.8-2.16"), SLOW]),
         pytest.param(loop, marks=LOOPS),
-        pytest.param(loop_into_an_accumulator, marks=LOOPS),
-        pytest.param(branch_in_a_loop, marks=[LOOPS, pytest.mark.slow]),
+        pytest.param(loop_into_an_accumulator, marks=[LOOPS, SLOW]),
+        pytest.param(branch_in_a_loop, marks=[LOOPS, SLOW]),
     ],
 )
 def test_matches_eager(program, agrees):
     agrees(Model(program), *CALLS)
 
 
+@SLOW
 def test_autocast(agrees):
     def program(x, a, b):
         with torch.autocast("cpu", torch.float16):
@@ -138,6 +140,7 @@ def test_autocast(agrees):
     agrees(Model(program), *CALLS[:2], rtol=4e-3, atol=1e-3)
 
 
+@SLOW
 def test_a_buffer_that_the_arm_writes_to(agrees):
     class Normalised(nn.Module):
         def __init__(self):
@@ -163,7 +166,7 @@ def test_eager_backend(agrees):
     agrees(Model(nan_guard), *CALLS, backend="eager")
 
 
-@pytest.mark.slow
+@SLOW
 @pytest.mark.parametrize("program", [nan_guard, cheap_use_of_a_parameter, integers_beside_floats])
 def test_inductor(program, agrees):
     agrees(Model(program), *CALLS, backend="inductor")

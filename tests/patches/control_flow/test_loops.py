@@ -155,8 +155,8 @@ def carries_containers(x, n):
         pytest.param(fills_a_table, marks=pytest.mark.torch("2.10-2.16")),
     ],
 )
-def test_matches_eager(program, agrees):
-    agrees(program, *CALLS)
+def test_matches_eager(program, backend, agrees):
+    agrees(program, *CALLS, backend=backend)
 
 
 def test_dynamic_shapes(agrees):
@@ -164,6 +164,7 @@ def test_dynamic_shapes(agrees):
 
 
 @pytest.mark.torch("2.8-2.16")
+@pytest.mark.slow
 def test_inductor(agrees):
     agrees(lambda x, n: (halve(x, n), range_of_an_item(x, n)), *CALLS, backend="inductor")
 
@@ -179,6 +180,7 @@ def test_a_long_range_is_not_unrolled(operators):
 
 
 @pytest.mark.torch("2.7-2.16")
+@pytest.mark.slow
 def test_layers_with_an_early_exit(agrees):
     class Model(nn.Module):
         def __init__(self):
@@ -196,6 +198,7 @@ def test_layers_with_an_early_exit(agrees):
 
 
 @pytest.mark.torch("2.8-2.16")
+@pytest.mark.slow
 def test_decoding_stops_at_the_end_token(agrees):
     def program(ids, successor):
         for _ in range(3):

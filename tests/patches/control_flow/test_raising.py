@@ -139,8 +139,8 @@ def check(program, backend="aot_eager"):
         under_no_grad,
     ],
 )
-def test_raises_as_eager_does(program):
-    check(program)
+def test_raises_as_eager_does(program, backend):
+    check(program, backend)
 
 
 def test_assert(tmp_path):
@@ -160,23 +160,25 @@ def test_running_statistics_before_it_are_kept():
     assert_scenario(statistics)
 
 
-def test_eager_backend_restores_grad_mode():
-    check(under_no_grad, "eager")
+def test_writes_before_it_survive_functionalisation():
+    check(writes_on_both_sides)
 
 
 @pytest.mark.parametrize(
     "program",
     [
         guards_an_index,
-        pytest.param(writes_on_both_sides, marks=pytest.mark.slow),
-        pytest.param(in_an_inner_branch, marks=pytest.mark.slow),
+        writes_on_both_sides,
+        in_an_inner_branch,
     ],
 )
+@pytest.mark.slow
 def test_inductor_keeps_the_order(program):
     check(program, "inductor")
 
 
 @pytest.mark.torch("2.7-2.16")
+@pytest.mark.slow
 def test_gradients(agrees):
     agrees(in_an_inner_branch, grad=True)
 
