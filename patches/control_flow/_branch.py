@@ -54,12 +54,14 @@ def _arm(tx: Tracer, site: Hashable, body: Body, test: Predicate) -> Region:
 
 
 def _guard(tx: Tracer, test: Predicate, arm: Region, rest: Body) -> None:
-    pending = _raising.Pending(tx, arm)
+    pending, operands = _raising.Pending(tx, arm), VALUE.read(tx)
     other = Region(tx, arm.site).trace(lambda: None)
     values = torch._dynamo.variables.TupleVariable(pending.values)
     arm.changes, other.changes = {VALUE: values}, {VALUE: Nothing()}
     Join(tx, test, [arm, other]).run()
-    pending.emit(test, tx.symbolic_locals.pop(VALUE.name).items)
+    shown = VALUE.read(tx).items
+    VALUE.write(tx, operands)
+    pending.emit(test, shown)
     rest()
 
 

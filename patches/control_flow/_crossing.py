@@ -153,6 +153,9 @@ class _Output:
 
     def finish(self, results: Any) -> Variable:
         tx, value = self.tx, next(results)
+        if variables.is_export(tx):
+            # ExecuTorch leaves a result in memory that the next `cond` reuses, and drops a plain `clone`.
+            value = call(tx, "copy_", call(tx, torch.empty_like, value), value)
         if fake(value).requires_grad and not self.requires_grad:
             value = call(tx, "detach", value)
         if self.disguised:

@@ -151,6 +151,8 @@ def storage(tensor: torch.Tensor) -> int:
 
 def version(tx: Tracer, tensor: torch.Tensor) -> int:
     """Counts the writes on the path being traced. All arms write to the same fake."""
+    if tensor.is_inference():
+        decline("on this torch, control flow is not converted under `inference_mode`. Use `torch.no_grad()`.")
     return tensor._version - notes(tx).undone_writes[storage(tensor)]
 
 

@@ -176,7 +176,7 @@ def _choose(tx: Tracer, members: list[Variable], index: Variable) -> Variable:
         lambda: None,
     )
     position = call(tx, operator.mod, index, count)
-    if all(is_tensor(member.realize()) or number_type(member.realize()) for member in members):
+    if not all(_is_callable(tx, member.realize()) for member in members):
         return _bisect(
             tx, site, position, 0, [functools.partial(lambda value: value, member) for member in members]
         )
@@ -186,6 +186,10 @@ def _choose(tx: Tracer, members: list[Variable], index: Variable) -> Variable:
         return _bisect(tx, site, position, 0, calls)
 
     return Marker(call_one)
+
+
+def _is_callable(tx: Tracer, value: Variable) -> bool:
+    return not is_dynamic(value) and variables.build(tx, callable).call_function(tx, [value], {}).value
 
 
 def _bisect(tx: Tracer, site: Hashable, position: Variable, first: int, options: list[Any]) -> Variable:

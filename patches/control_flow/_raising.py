@@ -107,6 +107,8 @@ class Pending:
 
     def _check_nothing_is_lost(self, arm: Region) -> None:
         place = "the `raise` at {}:{} depends on tensor values".format(*self.where)
+        if issubclass(arm.raised.exc_type, (StopIteration, AttributeError)):  # type: ignore[union-attr]
+            decline(f"{place}, and Python itself may catch this class. Raise another, or return a flag.")
         if (frame := handling_frame(self.tx)) is not None:
             decline(
                 f"{place}, and the `try` or `with` around {line(frame)} would have to handle it while the "
@@ -117,8 +119,8 @@ class Pending:
         lost = arm.written or any(map(outlives_the_call, arm.changes)) or any(map(effects.is_modified, old))
         if lost and not self.export:
             decline(
-                f"{place}, and the changes to Python objects before it would be lost when it raises. "
-                "Move the check ahead of them."
+                f"{place}, and the changes in its branch, or earlier ones to Python objects, would be lost "
+                "when it raises. Move the check ahead of them."
             )
 
     def _exception(self, error: Variable) -> Maker:
@@ -247,9 +249,7 @@ def _outline(value: Variable) -> str:
 
 
 def handling_frame(tx: Tracer) -> Tracer | None:
-    while tx is not None and not _has_handler(tx):
-        tx = getattr(tx, "parent", None)
-    return tx
+    return next(filter(_has_handler, reversed(tx.output._current_tx)), None)
 
 
 def _has_handler(tx: Tracer) -> bool:

@@ -348,6 +348,17 @@ def test_batch_norm_in_an_arm(agrees):
     agrees(Model())
 
 
+def test_a_layer_chosen_by_a_tensor(agrees):
+    layers = nn.ModuleList([nn.Tanh(), nn.ReLU(), nn.Softmax(0)])
+    agrees(lambda x: layers[x.argmax()](x), (UP,), (DOWN,), (MIXED,), backend="eager")
+
+
+@pytest.mark.torch("2.8-2.16")
+def test_inference_mode(agrees):
+    with torch.inference_mode():
+        agrees(writes_to_the_input)
+
+
 def test_super_and_private_names(agrees):
     class Base(nn.Module):
         def forward(self, x):

@@ -29,6 +29,10 @@ def writes_and_returns_none(cond, x, count):
     return count * 2
 
 
+def writes_and_returns_a_tensor(cond, x, count):
+    return cond(x.sum() > 0, lambda count: count.add_(1) * 2, lambda count: count * 3, (count,)) + count
+
+
 def returns_its_operand(cond, x, count):
     return cond(x.sum() > 0, lambda x: x, lambda x: x * 2, (x,)) + 1
 
@@ -65,6 +69,7 @@ def check(program, cond, backend="aot_eager"):
     "program",
     [
         writes_and_returns_none,
+        writes_and_returns_a_tensor,
         returns_its_operand,
         returns_numbers,
         strides_differ,
@@ -102,6 +107,19 @@ def test_in_a_compiled_submodule_of_an_exported_model():
 
     exported = torch.export.export(Model(), (torch.tensor([0, 2]),), strict=False).module()
     assert [exported(torch.tensor(ids)).tolist() for ids in ([0, 2], [1, 7])] == [[0, 2, 2], [1, 1, 3]]
+
+
+@CONVERTS
+def test_a_branch_may_raise():
+    def refuse(x):
+        raise ValueError("positive")
+
+    compiled = torch.compile(
+        lambda x: torch.cond(x.sum() > 0, refuse, lambda x: -x, (x,)), fullgraph=True, backend="eager"
+    )
+    assert_same(compiled(DOWN), UP)
+    with pytest.raises(ValueError, match="positive"):
+        compiled(UP)
 
 
 def test_an_error_names_its_cause():
