@@ -42,7 +42,7 @@ def test_a_program_that_stock_compiles_keeps_its_graphs(revert):
 @pytest.mark.slow
 def test_inductor():
     def fn(x, text):
-        snapshot = copy.deepcopy({"view": x[1:, 1], "all": x})
+        snapshot = copy.deepcopy({"view": (x * 2)[1:, 1], "all": x})
         x.add_(json.loads(text)[0] * len(re.findall(r"\d", text)))
         return snapshot, f"{x.shape[0]:03d}"
 
