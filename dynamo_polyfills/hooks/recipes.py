@@ -46,8 +46,13 @@ def operand(variable: Variable, *shared: Any) -> Recipe:
 def call(function: Callable[..., Any], /, *args: Recipe, **kwargs: Recipe) -> Recipe:
     makers, named = [arg.make for arg in args], {name: arg.make for name, arg in kwargs.items()}
     parts = [*args, *kwargs.values()]
+
+    def make(run: Run) -> Any:
+        keywords = {name: make(run) for name, make in named.items()} if named else named
+        return function(*[make(run) for make in makers], **keywords)
+
     return Recipe(
-        lambda run: function(*[make(run) for make in makers], **{k: make(run) for k, make in named.items()}),
+        make,
         {slot: variable for part in parts for slot, variable in part.operands.items()},
         tuple(item for part in parts for item in part.shared),
         any(part.needs_effects for part in parts),

@@ -58,6 +58,23 @@ def check_layout() -> None:
             raise RuntimeError("functools.lru_cache has an unknown layout")
 
 
+class Uses:
+    """Calls of cached functions that only fill their caches and count in them."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Cache, functools.partial[Any]]] = []
+
+    def add(self, cache: Cache, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self.calls.append((cache, functools.partial(cache.wrapper, *args, **kwargs)))
+
+    def make(self, run: Any) -> None:
+        for cache, call in self.calls:
+            if cache.filled:
+                cache.use(cache.wrapper, *call.args, **call.keywords)
+            else:
+                call()
+
+
 class Entry:
     """The source of one cached result."""
 

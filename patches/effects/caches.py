@@ -25,7 +25,7 @@ from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
 
-from ._cache_entries import MISSING, Cache, Entry, check_layout
+from ._cache_entries import MISSING, Cache, Entry, Uses, check_layout
 from ._cache_trial import Trial, attempt, is_immutable, same
 
 _WRAPPER = type(functools.cache(len))
@@ -68,6 +68,18 @@ class _Call:
             for arg in every
             if not arg.is_python_constant() and objects.behind(arg) is not objects.UNKNOWN
         ]
+
+    def count(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """As `repeat` for a pure function. A run of calls on constants is one effect, which is far cheaper."""
+        if self.owners() or effects.nesting(self.tx):
+            return self.repeat(quiet=True)
+        book = effects.ledger(self.tx)
+        effect, uses = book.notes.get(Uses, (None, None))
+        if not book.effects or book.effects[-1] is not effect:
+            uses = Uses()
+            effect = effects.record(self.tx, "a cached function", recipes.Recipe(uses.make), quiet=True)
+            book.notes[Uses] = effect, uses
+        uses.add(self.cache, args, kwargs)
 
     def repeat(self, **options: Any) -> None:
         """Call the real function on every run."""
@@ -120,7 +132,7 @@ def _cached_call(call: _Call, stock: Callable[[], Variable]) -> Variable:
     elif found is not MISSING and not same(found, cache.wrapper.__wrapped__(*values[0], **values[1])):
         return _read(call)
     if not trial.effects:
-        call.repeat(quiet=True)
+        call.count(*values)
     return trial.result
 
 
@@ -214,7 +226,9 @@ def _call_function(stock: Any, variable: Variable, args: Any, kwargs: Any) -> Va
     tx, given, named = args
     if variable.attr_to_trace != "__wrapped__" or not _is_ours(tx, variable.wrapper_obj):
         return stock(*args, **kwargs)
-    if variable.source is not None and "obj" not in vars(variable):
+    notes, mark = effects.ledger(tx).notes, (_is, variable.source)
+    if variable.source is not None and "obj" not in vars(variable) and mark not in notes:
+        notes[mark] = True
         objects.guard_that(
             variable.source, functools.partial(_is, variable.wrapper_obj), "is another function"
         )

@@ -68,16 +68,22 @@ _probe_calls = 0
 def probe() -> None:
     graphs: list[Any] = []
 
-    def step(x: torch.Tensor) -> torch.Tensor:
-        global _probe_calls
-        _probe_calls += 1
-        return x + 1
+    class Counted(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.steps = 0
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            global _probe_calls
+            _probe_calls += 1
+            self.steps += 1
+            return x + 1
 
     def backend(graph: Any, inputs: Any) -> Any:
         graphs.append(graph)
         return graph
 
-    compiled, before = torch.compile(step, fullgraph=True, backend=backend), _probe_calls
+    compiled, before = torch.compile(Counted(), fullgraph=True, backend=backend), _probe_calls
     for _ in range(6):
         compiled(torch.ones(2))
     assert _probe_calls == before + 6 and len(graphs) < 6, "each count was compiled"
