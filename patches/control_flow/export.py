@@ -7,6 +7,7 @@ No function is changed, and Dynamo carries out none of the model's Python side e
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import retry
+from dynamo_polyfills.hooks import objects, retry
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_exports
@@ -78,16 +79,24 @@ def _is_curable(error: Exception) -> bool:
 
 
 def _attributes(model: torch.nn.Module) -> list[tuple[Any, Any]]:
-    """Each module's attributes, and the lists and dicts among them, beside a copy."""
+    """Each module's attributes, and the lists and dicts that it or its forward holds, beside a copy."""
     tables = [vars(module) for module in model.modules()]
     tables += [value for table in tables for value in table.values() if type(value) in (list, dict)]
+    forwards = {inspect.unwrap(type(module).forward) for module in model.modules()}
+    tables += [item for item in objects.reach(forwards, depth=3) if type(item) in (list, dict)]
     return [(table, table.copy()) for table in tables]
 
 
 def _restore(saved: list[tuple[Any, Any]]) -> None:
     for table, content in saved:
+        if _identities(table) == _identities(content):
+            continue  # Other threads may be reading it.
         table.clear()
         (table.extend if isinstance(table, list) else table.update)(content)
+
+
+def _identities(table: Any) -> list[int]:
+    return [*map(id, table), *map(id, table.values() if isinstance(table, dict) else ())]
 
 
 @contextlib.contextmanager

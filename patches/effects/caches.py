@@ -70,7 +70,7 @@ class _Call:
         ]
 
     def count(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        """As `repeat` for a pure function. A run of calls on constants is one effect, which is far cheaper."""
+        """As `repeat` for a pure function. A run of calls on constants is one effect, which is cheaper."""
         if self.owners() or effects.nesting(self.tx):
             return self.repeat(quiet=True)
         book = effects.ledger(self.tx)

@@ -102,3 +102,15 @@ def test_loop_prints_once_for_each_turn():
         return x
 
     prints_alike(fn)
+
+
+def test_retried_export_sees_outside_lists_as_they_were():
+    calls = []
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            calls.append("called")
+            return x + len(calls) if x.sum() > 0 else -x
+
+    assert torch.export.export(Model(), (X,), strict=False).module()(X).equal(X + 1)
+    assert calls == ["called"]
