@@ -47,8 +47,8 @@ class Knowledge:
     """All that the reads need."""
     settled: set[Node] = field(default_factory=set)
     """Small integer inputs that a read has depended on. Other reads of them are unlikely to add variants."""
-    origins: dict[str, Site] = field(default_factory=dict)
-    """Where each data-dependent symbol was made."""
+    origins: dict[str, tuple[Site, Node]] = field(default_factory=dict)
+    """Where each data-dependent symbol was made, oldest first."""
     formats: list[Site] = field(default_factory=list)
     """Where a number that is not known was put into text."""
     places: dict[Site, None] = field(default_factory=dict)
@@ -58,10 +58,24 @@ def of(output: Any) -> Knowledge:
     return vars(output).setdefault("polyfills_knowledge", Knowledge())
 
 
+def is_asked(tx: Tracer) -> bool:
+    """Whether an earlier attempt has failed for want of a value at this line."""
+    return any(fix.key == site(tx) for fix in retry.in_force())
+
+
+def is_shallow(tx: Tracer, node: Node) -> bool:
+    """Whether it comes from small integer inputs alone."""
+    try:
+        roots = _slices.roots(_slices.needed(tx.output.root_tracer.graph, [node]))
+    except Impure:
+        return False
+    return all(_is_small_integer(tensor) for root in roots for tensor in _slices.fakes(root))
+
+
 def read(tx: Tracer, node: Node, reading: Reading) -> tuple[Any] | None:
     """The guarded answer, or None if this value is to stay unknown."""
     output, known = tx.output, of(tx.output)
-    asked = any(fix.key == site(tx) for fix in retry.in_force())
+    asked = is_asked(tx)
     try:
         if output.current_tracer.parent is not None:
             raise Impure("it is read inside a branch, loop, checkpoint or other subgraph")

@@ -41,13 +41,11 @@ _SEQUENCES = (kinds.BaseListVariable, kinds.ConstantVariable, kinds.UserDefinedO
 def blamed_sites(failure: retry.Failure, needs_a_value: bool) -> list[Site]:
     """Where to take a value so that this failure goes away, the likeliest first."""
     tx = failure.frames[0].tracer
-    if tx.output.current_tracer.parent is not None:
-        return []
     origins, formats = _knowledge.of(tx.output).origins, _knowledge.of(tx.output).formats
     text = " ".join(str(error).partition("\n\n")[0] for error in retry.chain(failure.error))
     operands = _operands(failure)
     symbols = re.findall(r"\bz?uf?\d+\b", text) + [str(s) for arg in operands for s in _symbols(arg)]
-    sites = [origins[symbol] for symbol in symbols if symbol in origins]
+    sites = [origins[symbol][0] for symbol in symbols if symbol in origins]
     has_unknown_operand = symbols or any(map(_is_scalar, operands))
     return [*sites, _knowledge.site(tx)] if needs_a_value or has_unknown_operand else formats[-1:]
 
@@ -77,6 +75,8 @@ def _is_scalar(value: Variable) -> bool:
 def _known(tx: Tracer, value: Variable, reading: Reading) -> Variable:
     """A constant in place of a scalar tensor or a data-dependent number, if its value is to be taken."""
     if _is_scalar(value.realize()) or _symbols(value.realize()):
+        if _knowledge.is_asked(tx) and not _knowledge.is_shallow(tx, value.as_proxy().node):
+            _take_shallow_sizes(tx)
         if answer := read(tx, value.as_proxy().node, reading):
             return variables.constant(answer[0])
     return value
@@ -190,12 +190,19 @@ def _operator(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
     undo = wrap(torch._subclasses.FakeTensorMode, "dispatch", answer) if _takes_scalars(node) else None
     try:
         result = stock(*args, **kwargs)
+    except torch._dynamo.exc.Unsupported as error:
+        if getattr(node.target, "__module__", None) not in READERS or "non-Tensor" not in str(error):
+            raise
+        error.remove_from_stats()  # The tensor's value was taken before, so reading it gave a plain number.
+        number = node.meta["example_value"] = torch._dynamo.utils.get_fake_value(node, tx)
+        node.target, node.args = int, (number,)
+        return variables.constant(number)
     finally:
         if undo:
             undo()
     if numbers:
         _pass_numbers(node, numbers)
-    _take_sizes(tx, node)
+    _note_sizes(tx, node)
     return result
 
 
@@ -223,12 +230,24 @@ def _shapes(value: Any) -> list[int]:
     return [size for tensor in tensors for size in tensor.shape]
 
 
-def _take_sizes(tx: Tracer, node: torch.fx.Node) -> None:
+def _note_sizes(tx: Tracer, node: torch.fx.Node) -> None:
     origins, value = _knowledge.of(tx.output).origins, node.meta.get("example_value")
     sizes = [value] if isinstance(value, (torch.SymFloat, torch.SymBool)) else _shapes(value)
-    new = {str(symbol) for size in sizes for symbol in free_unbacked_symbols(size)} - set(origins)
-    origins.update(dict.fromkeys(new, _knowledge.site(tx)))
-    if new and _shapes(value) and (answer := read(tx, node, _shapes)):
+    if new := {str(symbol) for size in sizes for symbol in free_unbacked_symbols(size)} - set(origins):
+        origins.update(dict.fromkeys(new, (_knowledge.site(tx), node)))
+        _take_sizes(tx, node)
+
+
+def _take_sizes(tx: Tracer, node: torch.fx.Node) -> None:
+    sizes = _shapes(node.meta["example_value"])
+    if any(map(free_unbacked_symbols, sizes)) and (answer := read(tx, node, _shapes)):
         for size, real in zip(sizes, answer[0], strict=True):
             if free_unbacked_symbols(size):
                 torch._check(size == real)
+
+
+def _take_shallow_sizes(tx: Tracer) -> None:
+    """A value may reach deep into the model only through sizes, such as padding that comes from a buffer."""
+    for _, node in list(_knowledge.of(tx.output).origins.values()):
+        if node.graph is tx.output.graph and not node._erased and _knowledge.is_shallow(tx, node):
+            _take_sizes(tx, node)

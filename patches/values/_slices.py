@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 _PATCHES = "dynamo_polyfills.patches"
@@ -61,6 +62,17 @@ def _may_write(node: Node, storages: set[int]) -> bool:
     )
 
 
+def is_fixed_size(node: Node) -> bool:
+    """Whether a node only measures a computed tensor, with a result that no tensor value decides."""
+    value = node.meta.get("example_value")
+    if node.target not in ("size", "numel", "stride", "__len__", getattr, len) or fakes(node):
+        return False
+    sizes = list(value) if isinstance(value, tuple) else [value]
+    if not all(isinstance(size, (int, torch.SymInt)) and not free_unbacked_symbols(size) for size in sizes):
+        return False
+    return node.all_input_nodes[0].op != "placeholder"
+
+
 def needed(graph: Graph, wanted: Iterable[Node]) -> list[Node]:
     """The ancestors of the wanted nodes and the writes to any of them, in order, with the inputs first."""
     found: set[Node] = set()
@@ -69,7 +81,7 @@ def needed(graph: Graph, wanted: Iterable[Node]) -> list[Node]:
         while pending:
             if (node := pending.pop()) not in found:
                 found.add(node)
-                pending += node.all_input_nodes
+                pending += () if is_fixed_size(node) else node.all_input_nodes
                 written |= _storages(node) if _is_written(node) else set()
         if written:
             pending = [node for node in graph.nodes if node not in found and _may_write(node, written)]
@@ -110,6 +122,10 @@ class Slice:
                 raise Impure("it depends on a random draw or on an object made during the call")
             copy = self.graph.placeholder(f"input_{len(self.inputs)}")
             return self._protected(node, copy, argument.example)
+        if is_fixed_size(node):  # `int` guards a dynamic size, which is cheaper than computing the tensor.
+            value = node.meta["example_value"]
+            sizes = tuple(map(int, value)) if isinstance(value, tuple) else None
+            return self.graph.call_function(*((int, (int(value),)) if sizes is None else (torch.Size, (sizes,))))
         if node.op == "call_module":
             raise Impure(f"it comes from the module {node.target}, which Dynamo does not trace into")
         if node.op == "get_attr":

@@ -51,7 +51,7 @@ def _remedy(failure: retry.Failure) -> retry.Fix | None:
     from ._reads import Unknowable, blamed_sites
 
     if any(isinstance(error, Unknowable) for error in retry.chain(failure.error)):
-        return _withdraw(failure) if failure.frames[0].tracer.output.current_tracer.parent else None
+        return _withdraw(failure)
     needs_a_value = failure.mentions(*_NEEDS_A_VALUE) or failure.frames[0].opname == "GET_ITER"
     if not failure.notes or not any(fix.code for fix in failure.fixes):
         for site in blamed_sites(failure, needs_a_value):

@@ -51,6 +51,14 @@ def test_sizes_in_a_tensor_with_gradients():
     assert_compiles(grid_positions, (x, torch.tensor([[1, 2], [2, 2]])), (x, torch.tensor([[3, 1], [1, 3]])))
 
 
+def test_a_size_is_taken_without_running_what_it_measures():
+    def fn(x, amounts):
+        padded = F.pad(F.dropout(x), (0, amounts.sum().item()))
+        return padded * 2, None if padded.shape[1] > 3 else x
+
+    assert_compiles(fn, *NUMBERS)
+
+
 def drop_mask(x, keep):
     mask = None if keep.all() else keep[None]
     return F.scaled_dot_product_attention(x[None], x[None], x[None], attn_mask=mask)
