@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from . import activity, catalog, releases, settings
+from .hooks import frames
 from .hooks.attributes import combine
 from .notices import warn
 from .patch import Patch, Undo
@@ -51,8 +52,7 @@ _busy = _stale = False
 
 def status() -> list[Status]:
     """The state of every patch, and the reason for it."""
-    with _lock:
-        return [_status(patch_id) for patch_id in catalog.ids()]
+    return [_status(patch_id) for patch_id in catalog.ids()]
 
 
 def apply(*patterns: str) -> None:
@@ -85,17 +85,18 @@ def imported(target: str) -> None:
     importlib.import_module(target)  # Waits, if another thread is still executing it.
     _imported.add(target)
     _stale = True
+    if _untested():
+        if target == "torch._dynamo":
+            frames.before_first_compile(lambda: print(f"dynamo-polyfills: {_untested()}", file=sys.stderr))
+        return
     # The caller holds an import lock that the thread in our lock may need, so that thread does the work.
     if _lock.acquire(blocking=False):
         try:
-            with _changing() if target == "torch._dynamo" else contextlib.nullcontext():
-                _settle()
+            _settle()
         finally:
             _lock.release()
-    if target == "torch._dynamo" and _untested():
-        from .hooks import frames
-
-        frames.before_first_compile(lambda: print(f"dynamo-polyfills: {_untested()}", file=sys.stderr))
+    if target == "torch._dynamo" and _applied:  # We may have been imported after a first compile.
+        sys.modules[target].reset_code_caches()
 
 
 def _choose(patterns: tuple[str, ...]) -> list[str]:
@@ -185,6 +186,8 @@ def _status(patch_id: str) -> Status:
     try:
         patch = catalog.load(patch_id)
     except Exception as error:
+        if reason := _untested():
+            return Status(patch_id, State.UNSUPPORTED, reason, summary="")
         _fail(patch_id, error)
         return Status(patch_id, *_refused[patch_id], summary="")
     return Status(patch_id, *_state(patch), summary=patch.summary)

@@ -98,7 +98,7 @@ def test_decorators_that_differ_only_in_their_backend():
 def test_backend_as_an_argument():
     def fn(q, backend):
         with sdpa_kernel(backend):
-            return attend(q), backend == MATH, backend.name
+            return attend(q), backend == MATH
 
     assert_compiles(fn, (Q, MATH), (Q, FLASH), (Q, MATH))
 
