@@ -20,7 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dynamo_polyfills.probing import assert_compiles, assert_exports, assert_scenario
-from tests.patches.python.programs import ROWS, X, caught, declined, expressions, whole
+from tests.patches.python.programs import ROWS, X, caught, expressions, whole
 
 PATTERN = re.compile(r"(?P<kind>\w+)\.(\d+)")
 
@@ -123,8 +123,8 @@ def test_dynamic_sizes(x):
     return x + 1, json.dumps(list(x.shape))
 
 
-@declined("")
-def test_tensors_do_not_order_a_heap(x):
+@whole((X,), (-X,), fullgraph=False)
+def test_an_order_that_tensors_decide_is_not_fixed(x):
     queue = [x[0]]
     heapq.heappush(queue, x[1])
     return queue[0] * 2
