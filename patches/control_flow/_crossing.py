@@ -52,7 +52,7 @@ def _where(tx: Tracer, test: Predicate, arms: list[Region], pairs: list[Pair], w
         for outer in arm.captures.values():
             if (key := _subgraph.identity(outer)) not in values:
                 values[key] = outer
-                if is_differentiable([outer]):  # The arm not taken may have a derivative of NaN.
+                if arm.nodes and is_differentiable([outer]):  # The arm not taken may have a NaN derivative.
                     open_and_shut = (outer, call(tx, "detach", outer))[:: -1 if side else 1]
                     values[key] = call(tx, torch.where, test.tensor, *open_and_shut)
                     entries.append(values[key].as_proxy().node)

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch._dynamo import variables as kinds
 
+from dynamo_polyfills import releases
 from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _iteration, _raising
+from . import _aliases, _iteration, _raising, _symbols
 from ._branch import branch
 from ._graph import call, fake, is_tensor, notes, number_type, to_number, to_tensor
 from ._predicate import Predicate, predicate
@@ -150,7 +151,23 @@ def subscript(tx: Tracer, container: Variable, index: Variable, is_written: Vari
     elif is_scalar or (number_type(index) is int and is_dynamic(index)):
         if (members := _choices(tx, container)) is not None:
             return _choose(tx, members, index if is_scalar else to_tensor(tx, index, CPU))
-    return variables.build(tx, operator.getitem).call_function(tx, [container, index], {})
+    return variables.build(tx, operator.getitem).call_function(
+        tx, [container, in_range(tx, container, index)], {}
+    )
+
+
+def in_range(tx: Tracer, container: Variable, index: Variable) -> Variable:
+    """Before 2.9, torch has to be told that a data-dependent index fits. It asserts that at run time."""
+    if (
+        releases.current() < (2, 9)
+        and is_tensor(container)
+        and number_type(index) is int
+        and is_dynamic(index)
+    ):
+        if fake(container).dim() and _symbols.bounds(fake(index))[0] >= 0:
+            _symbols.check(tx, call(tx, operator.ge, index, 0))
+            _symbols.check(tx, call(tx, operator.lt, index, _symbols.size(tx, container, 0)))
+    return index
 
 
 def _choices(tx: Tracer, container: Variable) -> list[Variable] | None:
@@ -238,6 +255,7 @@ MEANINGS: dict[str, Callable[..., Variable]] = {
     "bool": to_bool,
     "contains": contains,
     "subscript": subscript,
+    "index": in_range,
     "later": later,
     "error": error,
     "assertion": lambda tx: Marker(functools.partial(_exception, AssertionError)),

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._dynamo import current_scope_id
 from torch.fx import Node, Proxy
+from torch.utils import _pytree as pytree
 
 from dynamo_polyfills.hooks import effects, retry
 from dynamo_polyfills.hooks.variables import Tracer, Variable
@@ -173,12 +174,31 @@ def _uncounted(node: Node) -> list[Any]:
     name = getattr(node.target, "__name__", node.target)
     if name == "_get_data_attr" and fake(node)._version:
         return [node.args[0]]
+    if name == "triton_kernel_wrapper_mutation":
+        return node.all_input_nodes
+    if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return pytree.tree_leaves(_declared_writes(node))
     if node.target in (torch.nn.functional.batch_norm, torch.nn.functional.instance_norm):
         names = ("input", "running_mean", "running_var", "weight", "bias", "updates")
         given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
         if given.get("updates", given.get("training", given.get("use_input_stats", name == "instance_norm"))):
             return [given.get("running_mean"), given.get("running_var")]
     return []
+
+
+def _declared_writes(node: Node) -> list[Any]:
+    """Not every custom operator counts its writes."""
+    operator = node.target
+    is_one = isinstance(operator, torch._ops.OpOverload)
+    schemas = (
+        [operator._schema] if is_one else [getattr(operator, name)._schema for name in operator.overloads()]
+    )
+    return [
+        node.args[index] if index < len(node.args) else node.kwargs.get(argument.name)
+        for schema in schemas
+        for index, argument in enumerate(schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write and not schema.name.startswith("aten::")
+    ]
 
 
 def note_raise(observed: Exception) -> tuple[str, int, str] | None:

@@ -281,10 +281,13 @@ class _Rewriter(ast.NodeTransformer):
         if (is_written := node in self.written) or isinstance(node.ctx, ast.Store):
             self.written.add(node.value)
         self.generic_visit(node)
-        if isinstance(node.ctx, ast.Load) and not isinstance(
-            node.slice, (ast.Constant, ast.Slice, ast.Tuple)
-        ):
+        if isinstance(node.slice, (ast.Constant, ast.Slice, ast.Tuple)):
+            return node
+        if isinstance(node.ctx, ast.Load):
             return ast.copy_location(_marker("subscript", node.value, node.slice, is_written), node)
+        site = next(self.sites)
+        node.value = _marker("hold", site, node.value)
+        node.slice = _marker("index", _marker("held", site), node.slice)
         return node
 
     def visit_Raise(self, node: ast.Raise) -> ast.AST:

@@ -15,8 +15,9 @@ from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.patch import Undo
 
 from . import _finish, _markers, _symbols
-from ._graph import Arrival, decline, is_tensor, notes, version
+from ._graph import Arrival, decline, fake, is_tensor, notes, version
 from ._region import layout
+from ._relations import is_differentiable
 from ._rewrite import PREFIX
 from ._state import Attribute
 
@@ -42,6 +43,7 @@ def _hooks() -> Iterator[Undo]:
     yield wrap(output_graph.SubgraphTracer, "create_graph_input", _note_input)
     yield wrap(output_graph.OutputGraph, "compile_and_call_fx_graph", _finish_graph)
     yield wrap(output_graph.OutputGraph, "call_user_compiler", _add_epilogue)
+    yield wrap(kinds.TensorVariable, "method___setitem__", _count_item_store)
     yield wrap(torch._subclasses.FakeTensorMode, "dispatch", _note_draws)
 
 
@@ -117,6 +119,22 @@ def _note_input(stock: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
             # Otherwise a write in one arm would change the constant for the other.
             tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
     return made
+
+
+def _count_item_store(stock: Any, tensor: Any, args: Any, kwargs: Any) -> Any:
+    """Early releases do not carry out `x[i] = v` on the fake tensor, whose version and gradient we read."""
+    target, before = fake(tensor), version(_tracer(), fake(tensor))
+    result = stock(*args, **kwargs)
+    if version(_tracer(), target) == before:
+        torch.autograd.graph.increment_version(target)
+        if (
+            is_tensor(value := args[-1].realize())
+            and is_differentiable([value])
+            and target.is_floating_point()
+        ):
+            with target.fake_mode:
+                target.add_(fake(value).sum().to(target))
+    return result
 
 
 def _note_draws(stock: Any, mode: Any, args: Any, kwargs: Any) -> Any:

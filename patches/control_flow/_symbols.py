@@ -16,6 +16,7 @@ import torch
 from torch._dynamo.variables import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
+from dynamo_polyfills import releases
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _structure
@@ -61,11 +62,22 @@ def bounds(number: Any) -> tuple[float, float]:
     return (low if isinstance(low, int) else -math.inf, high if isinstance(high, int) else math.inf)
 
 
+def check(tx: Tracer, holds: Variable) -> None:
+    call(tx, torch._check, holds)
+    if releases.current() < (2, 9) and isinstance(holds, SymNodeVariable):
+        # There, a subgraph that is traced a second time keeps only operators.
+        target, args = (
+            torch.ops.aten._assert_scalar.default,
+            (holds.as_proxy(), "a data-dependent index is out of range"),
+        )
+        tx.output.create_proxy("call_function", target, args, {}).node.meta["example_value"] = None
+
+
 def assume_within(tx: Tracer, number: Variable, low: float, high: float) -> Variable:
     for compare, end in ((operator.ge, low), (operator.le, high)):
         if math.isfinite(end) and is_dynamic(number):
             holds = call(tx, compare, number, int(end))
-            call(tx, torch._check, holds)
+            check(tx, holds)
             notes(tx).certain.add(getattr(proxy(holds), "node", None))
     return number
 

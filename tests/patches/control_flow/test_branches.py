@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from dynamo_polyfills import releases
+
 pytestmark = pytest.mark.torch("2.6-2.16")
 
 UP, DOWN = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([-1.0, -2.0, -3.0])
@@ -260,6 +262,30 @@ def test_dynamic_shapes(program, agrees):
 @pytest.mark.slow
 def test_inductor(agrees):
     agrees(lambda x: (elif_chain(x), python_numbers(x), writes_to_the_input(x)), backend="inductor")
+
+
+def test_an_item_store_alone_is_a_write(agrees):
+    def program(x):
+        y = torch.zeros(3)
+        if x.sum() > 0:
+            y[0] = x[1]
+        return y + 1
+
+    agrees(program, grad=releases.current() >= (2, 7))
+
+
+def test_a_custom_operator_that_writes(agrees):
+    with torch.library._scoped_library("control_flow_test", "FRAGMENT") as library:
+        library.define("double_(Tensor(a!) x) -> ()")
+        library.impl("double_", lambda x: (x.numpy().__imul__(2), None)[1], "CPU")
+        library.impl("double_", lambda x: None, "Meta")
+
+        def program(x):
+            if x.sum() > 0:
+                torch.ops.control_flow_test.double_(x)
+            return x + 1
+
+        agrees(program)
 
 
 def test_shapes_may_differ(agrees):

@@ -152,7 +152,7 @@ def carries_containers(x, n):
         nested,
         swaps,
         carries_containers,
-        pytest.param(fills_a_table, marks=pytest.mark.torch("2.10-2.16")),
+        pytest.param(fills_a_table, marks=pytest.mark.torch("2.9-2.16")),
     ],
 )
 def test_matches_eager(program, backend, agrees):
