@@ -42,7 +42,9 @@ def main() -> None:
         "enabled, patched": Variant(whole(hook=enabled), patched=True),
     }
     report("A log call in each of 12 layers, width 64, 1 token", race(variants), "no logging")
-    variants = {name: Variant(whole(hook=consulting), patched=name == "patched") for name in ("stock", "patched")}
+    variants = {
+        name: Variant(whole(hook=consulting), patched=name == "patched") for name in ("stock", "patched")
+    }
     report("os.getenv and a cached function in each of 12 layers, width 64, 1 token", race(variants), "stock")
 
 

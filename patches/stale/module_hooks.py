@@ -13,13 +13,16 @@ from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
 
-from . import _guards
+from . import _guards, _module_tree
 
 
 def _guard_emptiness(stock: Any, builder: Any, args: Any, kwargs: Any) -> None:
     (guard,) = args
+    table = guard.originating_source
     # The tables of hooks that take keywords only mark entries of the main tables.
-    if not guard.name.endswith("_with_kwargs"):
+    if guard.name.endswith("_with_kwargs"):
+        return
+    if not _module_tree.add(builder, table.base, "empty", table.member):
         builder.SEQUENCE_LENGTH(guard)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,14 +13,26 @@ from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
 
-from . import _guards
+from . import _guards, _module_tree
 
 
 def _guard_fallback(stock: Any, module: Variable, args: Any, kwargs: Any) -> Variable:
-    _, name = args
+    tx, name = args
     if module.source is not None and name not in vars(module.value):
-        _guards.absent_from_instance(module.source, module.value, name)
+        if _guards.can_pin(tx):
+            torch._dynamo.guards.install_guard(module.source.make_guard(_not_hidden(name)))
+        else:  # Only stock's kinds of guard can be saved.
+            _guards.absent_from_instance(module.source, module.value, name)
     return stock(*args, **kwargs)
+
+
+@functools.cache
+def _not_hidden(name: str) -> Any:
+    def NOT_HIDDEN(builder: Any, guard: Any) -> None:
+        if not _module_tree.add(builder, guard.originating_source, "absent", name):
+            builder.NOT_PRESENT_IN_GENERIC_DICT(guard, attr=name)
+
+    return NOT_HIDDEN
 
 
 def apply() -> Iterator[Undo]:

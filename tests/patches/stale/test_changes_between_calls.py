@@ -3,6 +3,8 @@
 import collections
 import enum
 import functools
+import gc
+import weakref
 
 import hypothesis
 import pytest
@@ -159,6 +161,38 @@ def test_one_of_two_equal_modules_has_a_hook():
         return run(plain, X), run(hooked, X)
 
     assert_scenario(scenario)
+
+
+def test_a_submodule_is_exchanged_for_one_with_a_hook():
+    def setup():
+        model, hooked = nn.Sequential(Model()), nn.Tanh()
+        HOOKS["forward"](hooked)
+        return model, lambda: setattr(model[0], "act", hooked)
+
+    assert_follows(setup)
+
+
+def test_a_hook_goes_into_a_replaced_table():
+    def setup():
+        model = Model()
+
+        def change():
+            model.act._forward_hooks = collections.OrderedDict()
+            HOOKS["forward"](model.act)
+
+        return model, change
+
+    assert_follows(setup)
+
+
+def test_the_guards_do_not_keep_a_model_alive():
+    model = nn.Sequential(Model())
+    run, child = torch.compile(lambda m, x: m(x), fullgraph=True, backend="eager"), weakref.ref(model[0])
+    run(nn.Sequential(Model()), X)
+    run(model, X)
+    del model
+    gc.collect()
+    assert child() is None
 
 
 @pytest.mark.parametrize("name, value", [("act", nn.ReLU()), ("weight", X), ("shift", X)])
