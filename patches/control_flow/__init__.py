@@ -1,10 +1,11 @@
 """Python that branches and loops on tensor values.
 
-The support files form four layers, each of which imports only the ones before it:
+`_remedy` decides what to convert after a failed compile. The other support files form four layers:
 
-1. Syntax: `_source` finds a function's text, `_liveness` and `_rewrite` put markers around its control flow.
-2. Bookkeeping: `_graph`, `_logic`, `_structure`, `_state`, `_symbols` and `_region` trace and undo an arm.
-3. Lowering: `_branch` and `_loop` emit the operators, helped by `_subgraph`, `_crossing`, `_predication`,
-   `_raising`, `_aliases` and `_gradients`. `_finish` completes the graph.
-4. Tracing: `_markers` and `_sequences` give the markers their meaning, and `_session` installs it all.
+1. Syntax: `_source` finds a function's text, and `_rewrite` puts markers around its control flow.
+2. Tracing: `_session` hooks Dynamo for one attempt. `_markers` and `_iteration` give the markers their
+   meaning, by running a `_span` of the frame once for each arm.
+3. Bookkeeping: `_region` traces an arm into a subgraph, and undoes what it did to the Python `_state`.
+4. Lowering: `_branch` and `_loop` emit the operators. `_raising`, `_aliases`, `_gradients` and `_symbols`
+   each keep one thing exact that those would lose. `_finish` completes the graph and plans the `_epilogue`.
 """
