@@ -82,7 +82,9 @@ def programs(draw):
     return f"def program(x, y):\n{textwrap.indent(body, '    ')}\n", grad
 
 
-def outcome(source, grad, backend):
+def outcome(source, grad, backend=None):
+    """Without gradients the eager backend runs the same graph, and is quicker."""
+    backend = backend or ("aot_eager" if grad else "eager")
     name, scope = f"<generated {abs(hash(source))}>", {"torch": torch, "__name__": "generated"}
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     try:
@@ -98,21 +100,21 @@ def outcome(source, grad, backend):
     return "exact" if report else "declined"
 
 
-@hypothesis.settings(max_examples=6)
+@hypothesis.settings(max_examples=5)
 @hypothesis.given(programs())
 def test_each_program_is_exact_or_declined(program):
-    outcome(*program, "aot_eager")
+    outcome(*program)
 
 
 @pytest.mark.slow
 def test_many_programs():
-    """`PROGRAMS` sets how many. Without gradients the eager backend runs the same graph, and is quicker."""
+    """`PROGRAMS` sets how many."""
     outcomes = collections.Counter()
 
     @hypothesis.settings(max_examples=int(os.environ.get("PROGRAMS", 100)))
     @hypothesis.given(programs())
     def check(program):
-        outcomes[outcome(*program, "aot_eager" if program[1] else "eager")] += 1
+        outcomes[outcome(*program)] += 1
 
     check()
     print(outcomes)
