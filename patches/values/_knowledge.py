@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from dynamo_polyfills import activity
 from dynamo_polyfills.hooks import retry, variables
 from dynamo_polyfills.hooks.variables import Tracer
 
@@ -36,7 +38,12 @@ class Unknowable(Exception):
 
 
 def site(tx: Tracer) -> Site:
-    return Site(tx.f_code.co_filename, tx.lineno)
+    """The user's line, and not one in torch or the standard library that other calls pass through too."""
+    stack = []
+    while tx is not None:
+        stack.append(traceback.FrameSummary(tx.f_code.co_filename, tx.lineno, "", lookup_line=False))
+        tx = getattr(tx, "parent", None)
+    return Site(*activity.user_line(reversed(stack)))
 
 
 @dataclass
