@@ -57,7 +57,7 @@ def probe() -> None:
     from torch.nn.attention.flex_attention import create_mask
 
     def program(x: torch.Tensor) -> torch.Tensor:
-        return create_mask(lambda b, h, q, kv: q - kv < x, 1, 1, 4, 4, device="cpu")
+        return create_mask(lambda b, h, q, kv, shift=1: q - kv < x + shift, 1, 1, 4, 4, device="cpu")
 
     assert_compiles(program, (torch.tensor(2),), backend="eager")
 
@@ -65,8 +65,8 @@ def probe() -> None:
 PATCH = Patch(
     id="flex_attention.local_mods",
     summary="Build masks from a `mask_mod` or `score_mod` that is defined inside the region",
-    torch="2.5-2.9",
-    native="2.10-2.16",
+    torch="2.5-2.9, 2.12-2.13",
+    native="2.10-2.11, 2.14-2.16",
     targets=("torch._dynamo", "torch.nn.attention.flex_attention"),
     apply=apply,
     probe=probe,

@@ -125,7 +125,9 @@ class Slice:
         if is_fixed_size(node):  # `int` guards a dynamic size, which is cheaper than computing the tensor.
             value = node.meta["example_value"]
             sizes = tuple(map(int, value)) if isinstance(value, tuple) else None
-            return self.graph.call_function(*((int, (int(value),)) if sizes is None else (torch.Size, (sizes,))))
+            return self.graph.call_function(
+                *((int, (int(value),)) if sizes is None else (torch.Size, (sizes,)))
+            )
         if node.op == "call_module":
             raise Impure(f"it comes from the module {node.target}, which Dynamo does not trace into")
         if node.op == "get_attr":
