@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -126,15 +127,9 @@ class Operands:
                 inputs[key] = graph.call_method("clone", (inputs[key],))
                 inputs[key].meta["example_value"] = fake(value)
         env |= {inner: inputs.get(identity(outer)) for inner, outer in region.captures.items()}
-        # The backward pass runs the graph again, when autocast no longer has this dtype.
-        casts = autocast_dtypes() if torch.is_grad_enabled() and not variables.is_export(self.tx) else {}
-        blocks = [
-            graph.call_function(torch.amp._enter_autocast, (*cast, True, False)) for cast in casts.items()
-        ]
-        for node in region.nodes:
-            env[node] = graph.node_copy(node, env.__getitem__)
-        for block in reversed(blocks):
-            graph.call_function(torch.amp._exit_autocast, (block,))
+        with _autocast(self.tx, graph, enabled=True):
+            for node in region.nodes:
+                env[node] = graph.node_copy(node, env.__getitem__)
         graph.output(tuple(env[node] for node in region.outputs))
         return GraphModule(self.tx.output.nn_modules, graph)
 
@@ -169,6 +164,18 @@ def first_input_of(module: GraphModule) -> GraphModule:
     return GraphModule({}, graph)
 
 
+@contextlib.contextmanager
+def _autocast(tx: Tracer, graph: Graph, enabled: bool) -> Iterator[None]:
+    """Autocast moves from around the operator into its graphs. Else its backward pass would be cast too."""
+    casts = autocast_dtypes() if torch.is_grad_enabled() and not variables.is_export(tx) else {}
+    blocks = [
+        graph.call_function(torch.amp._enter_autocast, (*cast, enabled, False)) for cast in casts.items()
+    ]
+    yield
+    for block in reversed(blocks):
+        graph.call_function(torch.amp._exit_autocast, (block,))
+
+
 def call_operator(tx: Tracer, target: Any, *args: Any) -> list[Variable]:
     """Emit `cond` or `while_loop`, with graph modules among its arguments."""
     attributes = {}
@@ -176,7 +183,8 @@ def call_operator(tx: Tracer, target: Any, *args: Any) -> list[Variable]:
         name = tx.output.install_subgraph(f"{target.name()}_graph", module)
         attributes[module] = tx.output.create_proxy("get_attr", name, (), {})
         attributes[module].node.meta["example_value"] = module  # Where early releases look for it.
-    results = call(tx, target, *(attributes[a] if isinstance(a, GraphModule) else a for a in args))
+    with _autocast(tx, tx.output.graph, enabled=False):
+        results = call(tx, target, *(attributes[a] if isinstance(a, GraphModule) else a for a in args))
     for attribute in attributes.values():
         del attribute.node.meta["example_value"]
     return list(results.items)

@@ -137,7 +137,7 @@ def test_autocast(agrees):
         with torch.autocast("cpu", torch.float16):
             return (a(x).sin() if x.sum() > 0 else b(x).sin()).float()
 
-    agrees(Model(program), *CALLS[:2], rtol=4e-3, atol=1e-3)
+    agrees(Model(program), *CALLS[:2])
 
 
 @SLOW
