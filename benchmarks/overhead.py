@@ -38,7 +38,7 @@ def startup(runs: int = 7) -> None:
     print("\nStart-up\n\n| step | CPU ms | share |\n|---|---|---|")
     print(f"| added to `import torch` | {activation * 1e3:.0f} | {activation / torch:.1%} of it |")
     print(
-        f"| applying the patches | {applying * 1e3:.0f} | {applying / (torch + dynamo):.1%} of torch and Dynamo |"
+        f"| applying the patches | {applying * 1e3:.0f} | {applying / (torch + dynamo):.1%} of both imports |"
     )
 
 

@@ -44,9 +44,8 @@ def main() -> None:
     for calls in (10_000, 100_000):
         each, done = seconds(call, calls - done), calls
         gc.collect()
-        print(
-            f"| {calls:,} | {each * 1e6:,.0f} | {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} |"
-        )
+        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        print(f"| {calls:,} | {each * 1e6:,.0f} | {megabytes:.0f} |")
 
 
 if __name__ == "__main__":
