@@ -110,6 +110,10 @@ class Replan(torch._dynamo.exc.Unsupported):
         return replan
 
 
+ALIGN_GRADIENTS = "align gradients"
+"""The plan for arms whose gradients differ in their strides, which the backward pass of `cond` rejects."""
+
+
 def planned(key: Hashable) -> bool:
     return any(fix.key == key for fix in retry.in_force())
 

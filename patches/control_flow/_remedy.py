@@ -34,11 +34,14 @@ def _follow_up(failure: retry.Failure) -> retry.Fix | None:
     """After an attempt with rewritten code: the plan that it asked for, or the reason that it stopped."""
     if not failure.tried:
         return None
-    from ._graph import Replan
+    from ._graph import ALIGN_GRADIENTS, Replan
 
     for error in retry.chain(failure.error):
         if isinstance(error, Replan):
             return error.fix
+    if failure.mentions("BackendCompilerFailed") and failure.mentions("stride"):
+        if ALIGN_GRADIENTS not in failure.tried and any(fix.code for fix in failure.fixes):
+            return retry.Fix(ALIGN_GRADIENTS, "giving the arms' gradients one layout")
     for frame in failure.frames[:1]:
         unbound = getattr(vars(frame.tracer.output).get("control_flow"), "unbound", {})
         name = "cell" if frame.opname == "LOAD_DEREF" else frame.tracer.current_instruction.argval

@@ -15,7 +15,7 @@ from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _symbols
-from ._graph import call, decline, fake, ledger, proxy, storage, tensors
+from ._graph import ALIGN_GRADIENTS, call, decline, fake, ledger, planned, proxy, storage, tensors
 from ._region import Region
 from ._state import autocast_dtypes
 
@@ -126,12 +126,26 @@ class Operands:
             elif index < self.written:
                 inputs[key] = graph.call_method("clone", (inputs[key],))
                 inputs[key].meta["example_value"] = fake(value)
+            if planned(ALIGN_GRADIENTS) and getattr(fake(value), "requires_grad", False):
+                inputs[key] = _with_aligned_gradient(inputs[key])
         env |= {inner: inputs.get(identity(outer)) for inner, outer in region.captures.items()}
         with _autocast(self.tx, graph, enabled=True):
             for node in region.nodes:
                 env[node] = graph.node_copy(node, env.__getitem__)
         graph.output(tuple(env[node] for node in region.outputs))
         return GraphModule(self.tx.output.nn_modules, graph)
+
+
+def _with_aligned_gradient(node: Node) -> Node:
+    """The same tensor, by way of a flat view. Its gradient then has its own layout, whichever arm ran."""
+    tensor, graph = fake(node), node.graph
+    order = dense_order(tensor) or tuple(range(tensor.dim()))
+    back = tuple(map(order.index, range(len(order))))
+    ordered = graph.call_method("permute", (node, order))
+    flat = graph.call_method("flatten", (ordered,))
+    result = graph.call_method("permute", (graph.call_method("view_as", (flat, ordered)), back))
+    result.meta["example_value"] = tensor
+    return result
 
 
 def _read_number(tx: Tracer, placeholder: Node, dtype: torch.dtype) -> Node:

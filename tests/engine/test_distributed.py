@@ -17,7 +17,8 @@ log = logging.getLogger("training")
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.mix = nn.Linear(8, 8)
+        # Large enough to fill a gradient bucket, at which Dynamo splits the graph for DDP.
+        self.mix = nn.Sequential(nn.Linear(8, 40_000), nn.Linear(40_000, 8))
 
     def forward(self, x, sign):
         log.debug("block input %s", x.shape)
@@ -52,8 +53,8 @@ def train(kind, compiled):
         fully_shard(model, mesh=mesh)
     else:
         model = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
-        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4)
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.05), []
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=1e-4), []
     torch.manual_seed(dist.get_rank())
     for step in range(4):
         loss = model(torch.randn(1, 2, 4, 8) / 2, torch.tensor([(-1.0) ** (step + dist.get_rank())]))

@@ -131,6 +131,15 @@ def test_matches_eager(program, agrees):
     agrees(Model(program), *CALLS)
 
 
+@pytest.mark.torch("2.7-2.16")
+def test_arms_whose_gradients_differ_in_layout(agrees):
+    def program(q, x, sign):
+        return q @ q.mT @ x if sign.sum() > 0 else x - q
+
+    q, x = torch.rand(2, 4, 8, requires_grad=True), torch.rand(2, 4, 8)
+    agrees(program, (q, x, torch.ones(1)), (q, x, -torch.ones(1)))
+
+
 @SLOW
 def test_autocast(agrees):
     def program(x, a, b):
