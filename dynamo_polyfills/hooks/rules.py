@@ -1,4 +1,4 @@
-"""Entries in Dynamo's own rule tables, made through its public decorators and given an undo."""
+"""Entries in Dynamo's own rule tables, each with an undo."""
 
 from __future__ import annotations
 
@@ -13,16 +13,7 @@ from .attributes import combine, put, shared, wrap
 _substitutes: dict[Any, Callable[..., Any]] = {}
 
 
-def allow(function: Any) -> Undo:
-    """Put calls of `function` into the graph untraced."""
-    allowed = torch._dynamo.trace_rules._allowed_callable_ids
-    if id(function) in allowed:
-        return lambda: None
-    torch._dynamo.allow_in_graph(function)
-    return lambda: allowed.remove(id(function))
-
-
-def substitute(function: Any, twin: Callable[..., Any], *, fold: bool = False) -> Undo:
+def substitute(function: Any, twin: Callable[..., Any]) -> Undo:
     """Trace `twin` for a function that has no trace rule. `calls.redirect` takes any other callable.
 
     Dynamo keeps one polyfill for a function, so ours gives way to another library's, earlier or later.
@@ -32,9 +23,7 @@ def substitute(function: Any, twin: Callable[..., Any], *, fold: bool = False) -
 
     def steps() -> Iterator[Undo]:
         yield _upkeep()
-        register = torch._dynamo.substitute_in_graph(
-            function, can_constant_fold_through=fold, skip_signature_check=True
-        )
+        register = torch._dynamo.substitute_in_graph(function, skip_signature_check=True)
         _substitutes[function] = register(twin)
         yield lambda: _withdraw(function)
 

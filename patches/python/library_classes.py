@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks import rules, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -51,7 +51,7 @@ def apply() -> Iterator[Undo]:
     methods = {method for cls in _CLASSES for method in vars(cls).values() if inspect.isfunction(method)}
     for function in (*methods, *_PREDICATES):
         yield enter(function)
-    yield calls.redirect(vars(collections)["_count_elements"], _count)
+    yield rules.substitute(vars(collections)["_count_elements"], _count)
 
 
 def probe() -> None:
