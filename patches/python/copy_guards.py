@@ -49,6 +49,7 @@ PATCH = Patch(
     id="python.copy_guards",
     summary="`copy.deepcopy` of a new but equal argument does not recompile",
     torch="2.14-2.16",
+    native="2.12",
     apply=apply,
     probe=probe,
     mends="compiled",

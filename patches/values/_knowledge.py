@@ -79,7 +79,7 @@ def is_shallow(tx: Tracer, node: Node) -> bool:
     return all(_is_small_integer(tensor) for root in roots for tensor in _slices.fakes(root))
 
 
-def read(tx: Tracer, node: Node, reading: Reading) -> tuple[Any] | None:
+def read(tx: Tracer, node: Node, reading: Reading, insist: bool = True) -> tuple[Any] | None:
     """The guarded answer, or None if this value is to stay unknown."""
     output, known = tx.output, of(tx.output)
     asked = is_asked(tx)
@@ -98,7 +98,7 @@ def read(tx: Tracer, node: Node, reading: Reading) -> tuple[Any] | None:
         except Exception as error:
             raise Impure(f"computing it raised {type(error).__name__}: {error}") from error
     except Impure as reason:
-        if not asked:
+        if not (asked and insist):
             return None
         try:
             raise Unknowable from reason

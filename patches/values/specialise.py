@@ -6,7 +6,6 @@ each call, so nothing has happened yet when it differs, and Dynamo compiles anot
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +16,8 @@ from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
+from . import _raising
+from ._session import session
 from ._variants import explain_limit
 
 _NEEDS_A_VALUE = (
@@ -33,30 +34,19 @@ _NEEDS_A_VALUE = (
 _ATTEMPTS = 64
 
 
-@contextlib.contextmanager
-def _session() -> Iterator[None]:
-    from ._reads import hooks
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(hooks())
-        stack.enter_context(
-            retry.switch_on("capture_scalar_outputs", "capture_dynamic_output_shape_ops").context()
-        )
-        yield
-
-
 def _remedy(failure: retry.Failure) -> retry.Fix | None:
     if failure.export or not failure.frames or len(failure.tried) > _ATTEMPTS:
         return None
     from ._reads import Unknowable, blamed_sites
 
+    _raising.note(failure, has_values=any(fix.context is session for fix in failure.fixes))
     if any(isinstance(error, Unknowable) for error in retry.chain(failure.error)):
         return _withdraw(failure)
     needs_a_value = failure.mentions(*_NEEDS_A_VALUE) or failure.frames[0].opname == "GET_ITER"
     if not failure.notes or not any(fix.code for fix in failure.fixes):
         for site in blamed_sites(failure, needs_a_value):
             if site not in failure.tried:
-                return retry.Fix(site, f"taking the value at {site} as it is now", _session)
+                return retry.Fix(site, f"taking the value at {site} as it is now", session)
     converted = {id(fix.code[1]) for fix in failure.fixes if fix.code}
     suspect = needs_a_value or failure.notes or failure.mentions("dynamo-polyfills declined")
     return _withdraw(failure) if suspect or id(failure.frames[0].code) in converted else None
@@ -76,6 +66,7 @@ def _withdraw(failure: retry.Failure) -> retry.Fix | None:
 def apply() -> Iterator[Undo]:
     yield retry.register(_remedy, rank=100)
     yield wrap(torch._dynamo.convert_frame, "_compile", explain_limit)
+    yield wrap(torch._dynamo.convert_frame, "_compile", _raising.raise_as_eager)
 
 
 def probe() -> None:
@@ -91,7 +82,7 @@ def probe() -> None:
 PATCH = Patch(
     id="values.specialise",
     summary="Compile a variant for each value of a tensor that decides shapes or structure",
-    torch="2.5-2.16",
+    torch="2.6-2.16",
     apply=apply,
     probe=probe,
 )

@@ -8,6 +8,7 @@ from torch import nn
 import dynamo_polyfills
 from dynamo_polyfills.probing import assert_compiles, assert_same
 
+pytestmark = pytest.mark.torch("2.6-2.16")
 X = torch.arange(12.0).view(6, 2)
 NUMBERS = [(X, torch.tensor([n, 0])) for n in (2, 1, 2, 0)]
 
@@ -84,6 +85,19 @@ def test_a_miss_comes_before_every_effect():
             return {"small" if (self.seen[0, 0] + n[0]) < 2 else "large": x + n}, n.tolist() * int(n[0])
 
     assert_compiles(Counting(), *((X, torch.tensor([n, 0])) for n in (0, 2, 0, 2)))
+
+
+def test_a_variant_that_raises_does_so_as_in_eager():
+    limit = 1
+
+    def fn(x, n, log, *rest, scale=2, **options):
+        x.mul_(scale)
+        log.append("scaled")
+        if n.sum() > limit:
+            raise ValueError(f"{n.sum()} is too many")
+        return x + 1
+
+    assert_compiles(fn, *((x, n, []) for x, n in NUMBERS[1:]))
 
 
 def test_autocast_is_seen_and_restored():
