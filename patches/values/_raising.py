@@ -1,4 +1,4 @@
-"""A variant whose trace ends in the program's own exception cannot be a graph. The call still has to raise it."""
+"""A variant whose trace ends in an exception of the program has no graph, but the call has to raise it."""
 
 from __future__ import annotations
 
