@@ -36,6 +36,7 @@ def run_probe(patch_id: str, patched: bool) -> Outcome:
         process.join()
         return Outcome("fails", f"the process died with exit code {process.exitcode}")
     finally:
+        process.join(5)  # A process that is killed on its way out leaves its semaphores behind.
         process.kill()
         process.join()
 

@@ -25,7 +25,7 @@ def raise_as_eager(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if not _last.raises:
             raise
         refusal = error
-    _run(*args[:3], closure=next((arg for arg in args[3:5] if type(arg) is tuple), None))
+    _run(args[0], args[1], args[2], next((arg for arg in args[3:5] if type(arg) is tuple), None))
     raise refusal
 
 
