@@ -163,7 +163,14 @@ def _driver() -> Iterator[Undo]:
             call.arguments["one_graph"] = False
         return attempt(())
 
+    def guard_the_real_frame(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
+        """These guards find a frame's variables by position, and the replacement has more of them."""
+        originals = [fix.code[0] for fix in _fixes.get() if fix.code and args and fix.code[1] is args[0]]
+        stock(*originals[:1], *args[len(originals[:1]) :], **kwargs)
+
     yield wrap(convert_frame, name, compile_frame)
+    if name == "_compile":
+        yield wrap(torch._dynamo.guards.CheckFunctionManager, "__init__", guard_the_real_frame)
 
 
 def _save_counters() -> Callable[[], None]:

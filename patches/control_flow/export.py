@@ -39,9 +39,12 @@ def _export(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return stock(*args, **kwargs)
     model = args[0] if args else kwargs["mod"]
     before = _attributes(model)
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    hooks_before = [(hooks, hooks.copy())]
     try:
         return stock(*args, **kwargs)
     except Exception as error:
+        _restore(hooks_before)  # A failed export leaves its own hook behind, on every module in the process.
         if not _is_curable(error):
             raise
         failure = error

@@ -28,6 +28,19 @@ def graphs(program):
     return counter.frame_count
 
 
+def test_the_guards_of_a_converted_closure_read_its_own_variables(agrees):
+    step = torch.ones(3)
+
+    def program(x):
+        for _ in range(3):
+            x = x - step
+            if x.sum() < 0:
+                break
+        return x
+
+    agrees(program)
+
+
 def test_without_fullgraph_the_graph_breaks():
     assert graphs(branching) == 3
 
