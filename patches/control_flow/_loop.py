@@ -124,7 +124,7 @@ class _Loop:
         others = tuple(operands.arguments(differentiable)[len(self.written) :])
 
         wanted = [differentiable and is_differentiable([column.holder, column.last]) for column in columns]
-        anchor = next((value for value in (*self.firsts, *others) if is_differentiable([value])), None)
+        anchor = next((value for value in (*others, *self.firsts) if is_differentiable([value])), None)
         starts = tuple(_start(tx, c, anchor if w else None) for c, w in zip(columns, wanted, strict=True))
         results = _subgraph.call_operator(
             tx, torch.ops.higher_order.while_loop, _subgraph.first_input_of(module), module, starts, others
@@ -172,7 +172,7 @@ def _start(tx: Tracer, column: _Column, anchor: Any) -> Variable:
     other = call(tx, torch.zeros, (), dtype=like.dtype, device=like.device)
     if anchor is None and like.requires_grad:
         value = call(tx, "detach", value)
-    elif anchor is not None and not like.requires_grad:
+    elif anchor is not None:  # A write in the body makes `like` itself seem to need a gradient already.
         other = call(tx, "to", call(tx, "sum", anchor), like.device, like.dtype)
     always = call(tx, torch.ones, (), dtype=torch.bool, device=like.device)
     return _subgraph.copy_in_order(tx, call(tx, torch.where, always, value, other), column.order)

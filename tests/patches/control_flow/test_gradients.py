@@ -140,6 +140,20 @@ def test_arms_whose_gradients_differ_in_layout(agrees):
     agrees(program, (q, x, torch.ones(1)), (q, x, -torch.ones(1)))
 
 
+@pytest.mark.torch("2.9-2.16")
+def test_a_loop_that_adds_into_zeros_keeps_every_turns_gradient(agrees):
+    def program(x, weights, chosen):
+        total = torch.zeros_like(x)
+        for (index,) in chosen.nonzero():
+            if index == 3:
+                continue
+            total.add_(x.cumsum(0) * weights[index])
+        return total
+
+    x, weights = torch.rand(2, requires_grad=True), torch.rand(4, requires_grad=True)
+    agrees(program, (x, weights, torch.tensor([1, 1, 1, 0])), (x, weights, torch.tensor([0, 1, 0, 1])))
+
+
 @SLOW
 def test_autocast(agrees):
     def program(x, a, b):
