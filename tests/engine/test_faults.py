@@ -10,7 +10,6 @@ import itertools
 import pickle
 import sys
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -149,20 +148,27 @@ def test_another_library_registers_the_same_polyfill(first):
     assert_same(torch.compile(lambda x: original(x), fullgraph=True, backend="eager")(X), X + 2)
 
 
-def test_four_threads_compile_at_once():
-    def work(shift):
-        def fn(x):
-            return x + shift + torch.backends.cudnn.is_available() + torch.cuda.device_count()
+THREADS = """
+import torch
+from concurrent.futures import ThreadPoolExecutor
+from dynamo_polyfills.comparison import with_own_cache
 
-        compiled = torch.compile(
-            dynamo_polyfills.comparison.with_own_cache(fn), fullgraph=True, backend="eager"
-        )
-        return compiled(X), fn(X)
+def work(shift):
+    def fn(x):
+        return x + shift + torch.backends.cudnn.is_available() + torch.cuda.device_count()
 
-    assert_patches_work()
-    with ThreadPoolExecutor(4) as pool:
-        for got, want in pool.map(work, range(4)):
-            assert_same(got, want)
+    x = torch.ones(2)
+    return torch.equal(torch.compile(with_own_cache(fn), fullgraph=True, backend="eager")(x), fn(x))
+
+assert work(9)
+with ThreadPoolExecutor(4) as pool:
+    assert all(pool.map(work, range(4)))
+"""
+
+
+def test_four_threads_compile_at_once(python):
+    """In a process of its own: threads leave stock torch's process-wide `fullgraph` state set."""
+    python(THREADS)
 
 
 @pytest.mark.parametrize("stage", ["trace", "backend"])

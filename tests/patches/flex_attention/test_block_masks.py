@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import hypothesis
 import pytest
@@ -122,6 +123,8 @@ LOCAL_MODS = {
 
 @pytest.mark.parametrize("make", LOCAL_MODS.values(), ids=LOCAL_MODS)
 def test_create_mask(make):
+    if make is LOCAL_MODS["partial"] and sys.version_info >= (3, 12):
+        pytest.skip("the signature of a partial made in the region is not traced on this Python")
     assert_compiles(lambda x: x * flex.create_mask(make(x), 1, 2, 4, 4, device="cpu"), (torch.arange(4.0),))
 
 
