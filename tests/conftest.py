@@ -3,6 +3,7 @@ import subprocess
 import sys
 import textwrap
 import warnings
+from unittest import mock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -39,7 +40,9 @@ def fresh_dynamo():
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     torch.manual_seed(0)
-    with warnings.catch_warnings():
+    # Torch 2.5 wraps the backward compiler once more in each compile, until that overflows the stack.
+    settings = getattr(torch._dynamo.lookup_backend("aot_eager"), "kwargs", {})
+    with warnings.catch_warnings(), mock.patch.dict(settings):
         yield
 
 

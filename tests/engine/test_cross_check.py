@@ -24,7 +24,7 @@ def spoiling(spoil):
         (lambda out, _: [out[0].to("meta")], "result", "device"),
         (lambda out, _: [(out[0], out[0])], "result[1]", "value"),
         (lambda _, inputs: [inputs[0]], "result", "aliases"),
-        (lambda out, inputs: [out[0], inputs[0].add_(1)], "args[0]", "value"),
+        (lambda out, inputs: [out[0], inputs[0].add_(1)][:1], "args[0]", "value"),
         (lambda out, _: 1 / 0, "fn", "exception"),
     ],
 )
@@ -88,6 +88,6 @@ def test_views_of_one_tensor_stay_views(start, step, transposed):
     base = torch.arange(16.0).view(4, 4)
     view = (base.t() if transposed else base)[start::step]
     report = cross_check(
-        lambda a, b: b + 0 * a[0, 0], base, view, backend=spoiling(lambda out, i: [out[0], i[0].zero_()])
+        lambda a, b: b + 0 * a[0, 0], base, view, backend=spoiling(lambda out, i: [out[0], i[0].zero_()][:1])
     )
     assert {d.where for d in report.differences} == {"args[0]", "args[1]"}
