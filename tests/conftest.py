@@ -42,7 +42,9 @@ def fresh_dynamo():
     torch.manual_seed(0)
     # Torch 2.5 wraps the backward compiler once more in each compile, until that overflows the stack.
     settings = getattr(torch._dynamo.lookup_backend("aot_eager"), "kwargs", {})
-    with warnings.catch_warnings(), mock.patch.dict(settings):
+    # It also leaves this setting off after a compile with dynamic=True has failed.
+    static = torch._dynamo.config.patch(assume_static_by_default=True)
+    with warnings.catch_warnings(), mock.patch.dict(settings), static:
         yield
 
 

@@ -198,8 +198,7 @@ class Scaled(torch.nn.Linear):
         return torch.nn.functional.linear(x, self.weight) if x.sum() > 0 else -x
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_compiled_module_still_pickles_saves_and_scripts():
+def test_a_compiled_module_still_pickles_and_saves():
     model, stream = Scaled(2, 2), io.BytesIO()
     want = torch.compile(model, fullgraph=dynamo_polyfills.releases.current() >= (2, 10), backend="eager")(-X)
     torch.save(model, stream)
@@ -207,4 +206,11 @@ def test_a_compiled_module_still_pickles_saves_and_scripts():
     stream.seek(0)
     for copy in (torch.load(stream, weights_only=False), pickle.loads(pickle.dumps(model))):
         assert_same(copy(-X), want)
-    assert_same(torch.jit.script(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh()))(X), X.relu().tanh())
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_compiled_module_still_scripts():
+    model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh())
+    want = torch.compile(model, fullgraph=True, backend="eager")(X)
+    assert_same(torch.jit.script(model)(X), want)
