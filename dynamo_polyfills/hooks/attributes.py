@@ -21,12 +21,11 @@ def wrap(target: Any, name: str, wrapper: Wrapper) -> Undo:
 
     For Dynamo's own machinery only: a proxy on a function that Dynamo traces confuses its guards.
     """
-    active = True
-    handle = wrapt.wrap_object(target, name, wrapt.FunctionWrapper, (wrapper, lambda: active))
+    active = [True]  # wrapt tests its truth on each call, which for a list needs no Python.
+    handle = wrapt.wrap_object(target, name, wrapt.FunctionWrapper, (wrapper, active))
 
     def undo() -> None:
-        nonlocal active
-        active = False  # Whoever has wrapped or copied our wrapper since still holds it.
+        active.clear()  # Whoever has wrapped or copied our wrapper since still holds it.
         with contextlib.suppress(wrapt.WrapperNotOutermostError):
             wrapt.unwrap_object(target, name, handle, missing_ok=True)
 

@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import variables
+from . import frames, variables
 from .recipes import Recipe, Run
 from .variables import Tracer, Variable
 
@@ -175,10 +174,7 @@ def _stale(
         if all(guard.check(dict(values)) for guard in guards):
             unless_fresh.pop_all()
             return False
-    names = inspect.getargs(code)
-    args = [values[name] for name in names.args[: code.co_argcount]] + list(values.get(names.varargs, ()))
-    kwargs = {name: values[name] for name in names.args[code.co_argcount :]} | values.get(names.varkw, {})
-    run[_AGAIN] = functools.partial(types.FunctionType(code, scope, closure=cells or None), *args, **kwargs)
+    run[_AGAIN] = frames.as_call(code, scope, values, cells)
     return True
 
 

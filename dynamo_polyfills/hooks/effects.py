@@ -17,12 +17,12 @@ from typing import Any
 import torch
 
 from ..patch import Undo
-from . import effect_code, objects, recipes, variables
+from . import effect_code, objects, recipes, tracing, variables
 from .attributes import shared, wrap
 from .recipes import Recipe, Run
 from .variables import Tracer, Variable
 
-_AS_BREAKS = "polyfills_effects_break"
+_AS_BREAKS = "effects break the graph"
 
 
 @dataclass(eq=False)
@@ -67,21 +67,12 @@ class Ledger:
 
 
 def ledger(tx: Tracer) -> Ledger:
-    return ledger_of(tx.output) or vars(tx.output).setdefault("_polyfills_ledger", Ledger())
-
-
-def ledger_of(output: Any) -> Ledger | None:
-    return getattr(output, "_polyfills_ledger", None)
+    return tracing.notes(tx, Ledger)
 
 
 def pending(tx: Tracer) -> list[Effect]:
     """The effects that would be lost if the graph raised."""
     return [effect for effect in ledger(tx).effects if not effect.early and not effect.quiet]
-
-
-def is_whole(tx: Tracer) -> bool:
-    """Whether a graph break is an error here."""
-    return bool((tx.output.root_tx or tx).one_graph or getattr(tx, "error_on_graph_break", False))
 
 
 def nesting(tx: Tracer) -> int:
@@ -99,7 +90,7 @@ def require_place(tx: Tracer, what: str, in_arms: bool = True, repeatable: bool 
 
     A checkpoint runs at least once, which is enough for an effect that does nothing when repeated.
     """
-    if getattr(tx.speculation_log, _AS_BREAKS, False):
+    if _AS_BREAKS in tracing.memory(tx):
         variables.decline(f"{what} runs outside the graph, since this frame did not compile with it inside.")
     targets = [str(getattr(tracer, "source_fn_stack", [""])[-1:]) for tracer in tx.output.tracers[1:]]
     allowed = ledger(tx).arms * in_arms + repeatable * sum("checkpoint" in name for name in targets)
@@ -132,7 +123,7 @@ def record(
 
 def later(tx: Tracer, recipe: Recipe, kind: type | None = None) -> Variable:
     """A variable for what `recipe` makes. Without effects of its own, it is made only where it is used."""
-    from .stand_ins import Later
+    from .later import Later
 
     ledger(tx).wanted = True
     return Later(recipe, kind)
@@ -268,21 +259,20 @@ def _check_tensors(tx: Tracer, what: str, passed: tuple[Any, ...]) -> None:
 
 def _break_instead(tx: Tracer) -> None:
     """Where graph breaks are allowed, trace the frame again with one at each effect, as stock does."""
-    if not is_whole(tx) and not getattr(tx.speculation_log, _AS_BREAKS, False):
-        tx.speculation_log.clear()
-        setattr(tx.speculation_log, _AS_BREAKS, True)
-        raise torch._dynamo.exc.RestartAnalysis(restart_reason="the frame's side effects need graph breaks")
+    if not tracing.forbids_breaks(tx) and _AS_BREAKS not in tracing.memory(tx):
+        tracing.memory(tx)[_AS_BREAKS] = True
+        tracing.start_again(tx, "the frame's side effects need graph breaks")
 
 
 @shared
 def install() -> Iterator[Undo]:
     """Each patch that records effects yields this."""
-    from . import stand_ins
+    from .later import protect
 
     dynamo = torch._dynamo
 
     def finish(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
-        book = ledger_of(output)
+        book = tracing.notes_if_any(output, Ledger)
         if book is None:
             return stock(*args, **kwargs)
         try:
@@ -307,7 +297,7 @@ def install() -> Iterator[Undo]:
 
     def keep_alive(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
         tx = args[0]
-        effects = getattr(ledger_of(tx.output), "effects", ())
+        effects = getattr(tracing.notes_if_any(tx, Ledger), "effects", ())
         if not effects:
             return stock(*args, **kwargs)
         operands = [variable for effect in effects for variable in effect.recipe.operands.values()]
@@ -319,7 +309,7 @@ def install() -> Iterator[Undo]:
         finally:
             tx.stack.pop()
 
-    yield from stand_ins.protect()
+    yield from protect()
     yield wrap(dynamo.variables.misc.StringFormatVariable, "__init__", recipes.note_format)
     yield wrap(dynamo.symbolic_convert.InstructionTranslator, "run", run)
     yield wrap(dynamo.output_graph.OutputGraph, "compile_subgraph", finish)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import dis
+import functools
+import inspect
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import wrapt
 
@@ -71,28 +72,18 @@ def on_graph_break(listener: Callable[[str, list[traceback.FrameSummary]], None]
     return undo
 
 
-def memory(tx: Any) -> dict[str, Any]:
-    """A dict that lasts across the attempts to trace one frame."""
-    return vars(tx.speculation_log).setdefault("polyfills", {})
-
-
-def trace_again(tx: Any, reason: str) -> NoReturn:
-    """Start the frame anew. Note in `memory` first what is to go differently."""
-    import torch
-
-    tx.speculation_log.clear()
-    raise torch._dynamo.exc.RestartAnalysis(restart_reason=f"dynamo-polyfills: {reason}")
-
-
 def is_library(module: str | None) -> bool:
     """Whether a module, given by name, is part of torch or of the standard library."""
     package = (module or "").partition(".")[0]
     return package == "torch" or package in sys.stdlib_module_names
 
 
-def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """The instructions of a function and of those defined in it."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from instructions(constant)
+def as_call(
+    code: types.CodeType, scope: dict[str, Any], given: Mapping[str, Any], cells: Any
+) -> Callable[[], Any]:
+    """The call that starts a frame with these locals. Without `cells`, the closure is made from them."""
+    names = inspect.getargs(code)
+    args = [given[name] for name in names.args[: code.co_argcount]] + list(given.get(names.varargs or "", ()))
+    kwargs = {name: given[name] for name in names.args[code.co_argcount :]} | given.get(names.varkw or "", {})
+    cells = cells or tuple(types.CellType(given[name]) for name in code.co_freevars)
+    return functools.partial(types.FunctionType(code, scope, closure=cells), *args, **kwargs)

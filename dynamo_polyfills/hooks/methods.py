@@ -10,7 +10,7 @@ import torch
 
 from .. import activity
 from ..patch import Undo
-from . import calls, objects
+from . import calls, guards, objects
 from .attributes import put, shared, wrap
 from .variables import Tracer, Variable
 
@@ -47,7 +47,7 @@ def intercept(kinds: Kinds, names: Collection[str], handler: calls.Handler) -> U
         value = objects.tracked(tx, owner)
         if not hasattr(type(value), name) or name in getattr(value, "__dict__", ()):
             return None
-        objects.guard(owner.source, "TYPE_MATCH")
+        guards.install(owner.source, "TYPE_MATCH")
 
         def call(tx: Tracer, args: list[Variable], kwargs: dict[str, Variable]) -> Variable:
             def as_stock() -> Variable:
@@ -119,7 +119,7 @@ def _lookups() -> Iterator[Undo]:
             source = dynamo.source.AttrSource(builder.source, "__self__")
             owner = dynamo.variables.LazyVariableTracker.create(value.__self__, source)
             if (found := _ask(builder.tx, owner, value.__name__, lambda: stock(value))) is not None:
-                objects.guard(dynamo.source.AttrSource(builder.source, "__name__"), "CONSTANT_MATCH")
+                guards.install(dynamo.source.AttrSource(builder.source, "__name__"), "CONSTANT_MATCH")
                 found.source = builder.source
                 return found
         variable = stock(*args, **kwargs)

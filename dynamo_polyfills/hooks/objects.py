@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import variables
+from . import guards, variables
 from .variables import Tracer, Variable
 
 UNKNOWN: Any = object()
@@ -45,27 +45,6 @@ def tracked(tx: Tracer, variable: Variable) -> Any:
     return next((item for item in known.keepalive if known.id_to_variable.get(id(item)) is variable), UNKNOWN)
 
 
-def guard(source: Any, kind: str) -> None:
-    """Install one of Dynamo's guards, such as `TYPE_MATCH`."""
-    guards = torch._dynamo.guards
-    guards.install_guard(source.make_guard(getattr(guards.GuardBuilder, kind)))
-
-
-def guard_that(source: Any, holds: Callable[[Any], bool], claim: str) -> None:
-    """Recompile unless `holds` for the object at `source`. Unlike a query, this does not fix which object."""
-
-    def create(builder: Any, guard: Any) -> None:
-        add = builder.get_guard_manager(guard).add_lambda_guard
-        wants_stack = "arg2" in (add.__doc__ or "") or "user_stack" in (add.__doc__ or "")
-        add(lambda method: holds(method.__self__), [f"{name} {claim}"], *[guard.user_stack] * wants_stack)
-
-    # Dynamo skips the guards on a module whose dicts are unchanged, but not those on one of its methods.
-    name = source.name() if callable(source.name) else source.name
-    torch._dynamo.guards.install_guard(
-        torch._dynamo.source.AttrSource(source, "__sizeof__").make_guard(create)
-    )
-
-
 def read(tx: Tracer, getter: Callable[[], Any]) -> Variable:
     """A variable for `getter()`, which the guards and the compiled code call anew each time."""
     holder = type("Read", (), {"value": property(torch._dynamo.disable(lambda _: getter()))})()
@@ -73,7 +52,7 @@ def read(tx: Tracer, getter: Callable[[], Any]) -> Variable:
     variable = variables.build(tx, holder.value, source).realize()
     # Dynamo reuses the variable of an object that it has met, with no guard if that was a local.
     if variable.source is not None and variable.source != source:
-        guard_that(variable.source, lambda other: other is holder.value, "is no longer the value read")
+        guards.that(variable.source, lambda other: other is holder.value, "is no longer the value read")
     return variable
 
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import releases
-from . import variables
+from . import guards, tracing, variables
 from .calls import Call
 from .variables import Tracer, Variable
 
@@ -32,13 +31,16 @@ class _Question:
         return answer if type(answer) in _PLAIN else repr(answer)
 
 
+class _Asked(set[Any]):
+    """The questions that one trace has guards for."""
+
+
 def ANSWER_MATCH(builder: Any, guard: Any, question: _Question) -> None:
     """Builds the guard. Dynamo's logs show this name beside those of its own kinds of guard."""
     (expected,) = question.expected = question.expected or (question.answer(),)
     name = getattr(question.function, "__name__", question.function)
-    text = [f"{name}({', '.join(map(repr, question.args))}) == {expected!r}"]
-    stack = [guard.user_stack] if releases.current() >= (2, 11) else []
-    builder.guard_manager.root.add_lambda_guard(lambda _: question.answer() == expected, text, *stack)
+    text = f"{name}({', '.join(map(repr, question.args))}) == {expected!r}"
+    guards.add_check(builder.guard_manager.root, lambda _: question.answer() == expected, text, guard)
 
 
 def guard(tx: Tracer, question: Callable[..., Any], *args: Any) -> None:
@@ -46,13 +48,13 @@ def guard(tx: Tracer, question: Callable[..., Any], *args: Any) -> None:
 
     The question and its arguments are hashable. An answer is a plain value or has a stable `repr`.
     """
-    asked, key = vars(tx.output).setdefault("polyfills_questions", set()), (question, args, *map(type, args))
+    asked, key = tracing.notes(tx, _Asked), (question, args, *map(type, args))
     if key not in asked:
         asked.add(key)
         if getattr(tx.output, "package", None) and not _is_portable(key):
             variables.keep_in_process(tx)
         build = functools.partial(ANSWER_MATCH, question=_Question(question, args))
-        torch._dynamo.guards.install_guard(variables.module_source(tx, __name__).make_guard(build))
+        guards.custom(variables.module_source(tx, __name__), build)
 
 
 def _is_portable(value: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import objects, variables
+from . import guards, objects, tracing, variables
 from .variables import Tracer, Variable
 
 Run = dict[Any, Any]
@@ -67,11 +67,11 @@ def of_call(tx: Tracer, function: Callable[..., Any], args: Any, kwargs: Any = N
 
 def snapshot(tx: Tracer, variable: Variable) -> Recipe:
     """The variable's present value, whatever the rest of the frame does to it."""
-    from .stand_ins import Later
+    from .later import Later
 
     kinds = torch._dynamo.variables
     if objects.is_lazy(variable) and _can_share(tx, value := objects.behind(variable)):
-        objects.guard(variable.source, "TYPE_MATCH")
+        guards.install(variable.source, "TYPE_MATCH")
         return operand(variable, value)
     if (number := field_of(variable)) is not None:
         return call(number[0].format, operand(number[1]))
@@ -115,11 +115,15 @@ def kind_of(variable: Variable) -> type:
         return object
 
 
+class _Formats(dict[int, Any]):
+    """By the id of an f-string: itself, the last node before it, and its tensors as they were."""
+
+
 def note_format(stock: Any, text: Variable, args: Any, kwargs: Any) -> None:
     """Wraps the constructor of Dynamo's f-strings, which keep their tensors and not the tensors' values."""
     stock(*args, **kwargs)
     fields = [field.unwrap() for field in (*text.sym_args, *text.sym_kwargs.values())]
-    tx = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    tx = tracing.current()
     if tx is not None and any(map(_is_tensor, fields)):
         then = {
             id(field): (field.clone(), variables.example(field)._version)
@@ -127,7 +131,7 @@ def note_format(stock: Any, text: Variable, args: Any, kwargs: Any) -> None:
             if _is_tensor(field)
         }
         last = next(iter(reversed(tx.output.graph.nodes)), None)
-        vars(tx.output).setdefault("_polyfills_formats", {})[id(text)] = text, last, then
+        tracing.notes(tx, _Formats)[id(text)] = text, last, then
 
 
 def _is_tensor(variable: Variable) -> bool:
@@ -135,7 +139,7 @@ def _is_tensor(variable: Variable) -> bool:
 
 
 def _formatted(tx: Tracer, text: Variable) -> Recipe:
-    _, last, then = getattr(tx.output, "_polyfills_formats", {}).get(id(text), (text, None, {}))
+    _, last, then = tracing.notes(tx, _Formats).get(id(text), (text, None, {}))
 
     def as_then(field: Variable) -> Recipe:
         old, version = then.get(id(field.unwrap()), (None, 0))

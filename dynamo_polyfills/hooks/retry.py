@@ -11,7 +11,7 @@ import contextvars
 import inspect
 import traceback
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -19,7 +19,10 @@ import torch
 
 from .. import activity
 from ..patch import Undo
-from .attributes import put, shared, wrap
+from . import tracing
+from .attributes import combine, put, shared, wrap
+
+Changes = Callable[[], Iterator[Undo]]
 
 
 class Frame(NamedTuple):
@@ -39,12 +42,14 @@ class Fix:
     """Each key is taken once, which is what ends the retries."""
     summary: str
     """Completes "Retried after ...", for the error message."""
-    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    """Entered afresh around each attempt."""
+    changes: Changes | None = None
+    """Made afresh before each attempt, and undone after it."""
     code: tuple[CodeType, CodeType] | None = None
     """A code object, and another with the same arguments and cells to trace in its place."""
     withdraws: tuple[Hashable, ...] = ()
     """The keys of earlier fixes that this one replaces."""
+    owner: str = ""
+    """The id of the patch that offered it, which the driver fills in."""
 
 
 @dataclass
@@ -66,6 +71,11 @@ class Failure:
         """Whether the name or text of the error, or of one that led to it, holds one of the phrases."""
         texts = [f"{type(error).__name__}: {error}" for error in chain(self.error)]
         return any(phrase in text for phrase in phrases for text in texts)
+
+    def is_inside(self, file: str, *functions: str) -> bool:
+        """Whether tracing stopped under one of these functions of a file such as `nn/init.py`."""
+        codes = [frame.code for frame in self.frames if frame.code.co_name in functions]
+        return any(code.co_filename.replace("\\", "/").endswith(f"/{file}") for code in codes)
 
 
 Remedy = Callable[[Failure], "Fix | None"]
@@ -95,15 +105,6 @@ def try_whole_first(wanted: Callable[[], bool]) -> Undo:
         release()
 
     return undo
-
-
-def switch_on(*names: str) -> Fix:
-    """The fix that turns on settings of `torch._dynamo.config` for this compile alone."""
-    return Fix(
-        key=names,
-        summary=f"turning on {' and '.join(names)}",
-        context=lambda: torch._dynamo.config.patch(dict.fromkeys(names, True)),
-    )
 
 
 def in_force() -> tuple[Fix, ...]:
@@ -149,7 +150,9 @@ def _driver() -> Iterator[Undo]:
             with contextlib.ExitStack() as stack:
                 stack.callback(_fixes.reset, _fixes.set(fixes))
                 for fix in fixes:
-                    stack.enter_context(fix.context())
+                    if fix.changes:
+                        with activity.applying(fix.owner):
+                            stack.callback(combine(fix.changes()))
                 call.arguments["code"] = replacement(code)
                 return stock(*call.args, **call.kwargs)
 
@@ -192,9 +195,9 @@ class _Plan:
     tried: frozenset[Hashable] = frozenset()
     owners: tuple[tuple[str, tuple[str, int]], ...] = ()
 
-    def extended(self, fix: Fix, owner: str, where: tuple[str, int]) -> _Plan:
+    def extended(self, fix: Fix, where: tuple[str, int]) -> _Plan:
         kept = [other for other in self.fixes if other.key not in fix.withdraws]
-        return _Plan((*kept, fix), self.tried | {fix.key}, (*self.owners, (owner, where)))
+        return _Plan((*kept, fix), self.tried | {fix.key}, (*self.owners, (fix.owner, where)))
 
 
 _plans: dict[Hashable, _Plan] = {}
@@ -218,7 +221,8 @@ def _persist(attempt: Callable[[tuple[Fix, ...]], Any], code: CodeType, export: 
         if len(failures) == 1 and key in _plans and _is_compiled(code):
             plan, is_recalled = _plans.pop(key), True
         elif offer := _ask(failure):
-            plan = plan.extended(*offer, _where(failure))
+            plan = plan.extended(offer, _where(failure))
+            activity.log.debug("retrying `%s` after %s, for: %s", code.co_name, offer.summary, failure.error)
         elif is_recalled:
             plan, failures, is_recalled = _Plan(), [], False
         else:
@@ -238,10 +242,10 @@ def _is_compiled(code: CodeType) -> bool:
     return bool(torch._dynamo.eval_frame._debug_get_cache_entry_list(code))
 
 
-def _ask(failure: Failure) -> tuple[Fix, str] | None:
+def _ask(failure: Failure) -> Fix | None:
     for remedy, (_, owner) in sorted(_remedies.items(), key=lambda entry: entry[1]):
         if (fix := remedy(failure)) is not None and fix.key not in failure.tried:
-            return fix, owner
+            return replace(fix, owner=owner)
     return None
 
 
@@ -254,10 +258,8 @@ def frames(error: Exception) -> list[Frame]:
             frame for frame, _ in traceback.walk_tb(link.__traceback__) if frame.f_code.co_name == "step"
         ]
         tracers = [tx for frame in steps if isinstance(tx := frame.f_locals.get("self"), translator)]
-        found, tx = [], tracers[-1] if tracers else None
-        while tx is not None:
-            found.append(Frame(tx.f_code, tx.lineno, tx.current_instruction.opname, tx))
-            tx = getattr(tx, "parent", None)
+        stack = tracing.stack(tracers[-1] if tracers else None)
+        found = [Frame(tx.f_code, tx.lineno, tx.current_instruction.opname, tx) for tx in stack]
         deepest = max(deepest, found, key=len)
     return deepest
 

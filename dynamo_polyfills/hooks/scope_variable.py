@@ -7,7 +7,7 @@ from typing import Any
 
 from torch._dynamo.variables.ctx_manager import ContextWrappingVariable
 
-from . import scopes, variables
+from . import scopes, tracing, variables
 from .variables import Tracer, Variable
 
 
@@ -27,9 +27,10 @@ class Scope(ContextWrappingVariable):
         except Exception as error:
             variables.throw(tx, type(error), *error.args)
         output.add_cleanup_hook(undo.close)
-        vars(output).setdefault("polyfills_open_scopes", []).append(spec)
-        output.polyfills_scopes = getattr(output, "polyfills_scopes", 0) + 1
-        node = output.create_node("call_function", scopes.enter_scope, (output.polyfills_scopes, spec), {})
+        traced = tracing.notes(tx, scopes.Traced)
+        traced.open.append(spec)
+        traced.count += 1
+        node = output.create_node("call_function", scopes.enter_scope, (traced.count, spec), {})
         self.entries.append((node, undo))
         return (
             variables.build(tx, dict).call_function(tx, [], {})
@@ -40,10 +41,11 @@ class Scope(ContextWrappingVariable):
     def exit(self, tx: Tracer, *exception: Variable) -> Variable:
         first, undo = self.entries.pop()
         last = tx.output.create_node("call_function", scopes.exit_scope, first.args[:1], {})
+        specs = tracing.notes(tx, scopes.Traced).open
         if self.finish:
             nodes = list(last.graph.nodes)
-            self.finish(tx, nodes[nodes.index(first) + 1 : -1], list(tx.output.polyfills_open_scopes))
-        tx.output.polyfills_open_scopes.pop()
+            self.finish(tx, nodes[nodes.index(first) + 1 : -1], list(specs))
+        specs.pop()
         undo.close()
         return variables.constant(None)
 

@@ -12,13 +12,14 @@ import importlib
 import json
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from .. import activity
 from ..patch import Undo
-from . import cache_keys, calls, variables
+from . import cache_keys, calls, guards, tracing, variables
 from .attributes import combine, put, shared, wrap
 from .variables import Tracer, Variable
 
@@ -27,6 +28,14 @@ Finish = Callable[[Tracer, "list[torch.fx.Node]", "list[str]"], None]
 
 _factories: dict[Any, tuple[str, Finish | None, str]] = {}
 _running = threading.local()
+
+
+@dataclass
+class Traced:
+    """The scopes of one trace."""
+
+    count: int = 0
+    open: list[str] = field(default_factory=list)
 
 
 def support(path: str, finish: Finish | None = None) -> Undo:
@@ -128,7 +137,7 @@ def _call_decorated(call: calls.Call) -> Variable | None:
     decorator = cell("self")[0]
     if type(decorator) is not contextlib._GeneratorContextManager or decorator.func not in _factories:
         return None
-    torch._dynamo.guards.install_guard(cell("self")[1].make_guard(torch._dynamo.guards.GuardBuilder.ID_MATCH))
+    guards.install(cell("self")[1], "ID_MATCH")
     if (scope := _variable(decorator.func, decorator.args, decorator.kwds)) is None:
         return None
     scope.enter(call.tx)
@@ -143,7 +152,7 @@ def _call_decorated(call: calls.Call) -> Variable | None:
 
 
 def _compile(wrapped: Any, output: Any, args: Any, kwargs: Any) -> Any:
-    if not getattr(output, "polyfills_scopes", 0):
+    if tracing.notes_if_any(output, Traced) is None:
         return wrapped(*args, **kwargs)
     compiled = _contained(wrapped, *args, **kwargs)
 

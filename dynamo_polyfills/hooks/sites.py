@@ -7,12 +7,13 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import catalog
+from . import tracing
 from .variables import Tracer
 
 Site = Callable[..., Any]
@@ -20,16 +21,9 @@ Site = Callable[..., Any]
 _STAND_IN = (lambda inner, call: inner.pop()(inner, call) if inner else call()).__code__
 
 
-def tracers(tx: Tracer) -> Iterator[Tracer]:
-    """The frames being traced, innermost first."""
-    while tx is not None:
-        yield tx
-        tx = getattr(tx, "parent", None)
-
-
 def users(tx: Tracer) -> list[Tracer]:
-    """As `tracers`, without the frames that eager code would not have."""
-    return [frame for frame in tracers(tx) if not _is_machinery(frame.f_code)]
+    """The frames being traced, innermost first, without those that eager code would not have."""
+    return [frame for frame in tracing.stack(tx) if not _is_machinery(frame.f_code)]
 
 
 def line(tx: Tracer) -> int:

@@ -1,21 +1,88 @@
-"""Our own kinds of variable. Importing this module imports Dynamo."""
+"""Variables for objects that Dynamo has none for. Importing this module imports Dynamo."""
 
 from __future__ import annotations
 
-import functools
-import operator
+import inspect
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
-from torch._dynamo import symbolic_convert
-from torch._dynamo.variables import ConstDictVariable, VariableTracker, misc
-from torch.utils._pytree import tree_leaves
+from torch._dynamo.bytecode_transformation import create_call_function
+from torch._dynamo.variables import LambdaVariable, VariableTracker
 
-from ..patch import Undo
-from . import calls, effects, recipes, variables
-from .attributes import put, wrap
+from . import boundary, variables
 from .variables import Tracer, Variable
+
+
+class StandIn(VariableTracker):
+    """A subclass defines `get_x(tx)` for each attribute and `do_x(tx, *args)` for each method."""
+
+    kind: type
+
+    def recipe(self) -> tuple[Callable[..., Any], list[Variable]]:
+        """The call that makes the real object, if it outlives the graph and has no source."""
+        variables.decline(f"this {self.kind.__name__} cannot leave the compiled region")
+
+    def python_type(self) -> type:
+        return self.kind
+
+    def var_getattr(self, tx: Tracer, name: str) -> Variable:
+        if hasattr(type(self), f"get_{name}"):
+            return getattr(self, f"get_{name}")(tx)
+        if not hasattr(type(self), f"do_{name}"):
+            variables.decline(f"{self.kind.__name__}.{name} is not supported here. Use it outside the region")
+        return LambdaVariable(lambda *args, **kwargs: self.call_method(tx, name, args, kwargs))
+
+    tp_getattro_impl = var_getattr
+
+    def call_method(self, tx: Tracer, name: str, args: Any, kwargs: Any) -> Variable:
+        if not hasattr(type(self), f"do_{name}"):
+            return super().call_method(tx, name, args, kwargs)
+        result = getattr(self, f"do_{name}")(
+            tx, *(arg.realize() for arg in args), **{key: arg.realize() for key, arg in kwargs.items()}
+        )
+        return variables.constant(None) if result is None else result
+
+    def call_obj_hasattr(self, tx: Tracer, name: str) -> Variable:
+        return variables.constant(hasattr(self.kind, name))
+
+    call_hasattr = call_obj_hasattr
+
+    def reconstruct(self, codegen: Any) -> None:
+        boundary.write_call(codegen, *self.recipe())
+
+
+class Record(StandIn):
+    """Stands for the immutable `kind(*fields.values())`, which is built only if it leaves the region."""
+
+    _nonvar_fields = {"kind", "home", *VariableTracker._nonvar_fields}
+
+    def __init__(self, kind: type, home: str, fields: dict[str, Variable], **options: Any) -> None:
+        """`home` is the class's dotted import path."""
+        super().__init__(**options)
+        self.kind, self.home, self.fields = kind, home, fields
+
+    def reconstruct(self, codegen: Any) -> None:
+        codegen.add_push_null(lambda: codegen.load_import_from(*self.home.rsplit(".", 1)))
+        codegen.foreach(self.fields.values())
+        codegen.extend_output(create_call_function(len(self.fields), False))
+
+    def var_getattr(self, tx: Tracer, name: str) -> Variable:
+        if name in self.fields:
+            return self.fields[name]
+        if name == "__class__":
+            return variables.build(tx, self.kind, variables.pin(tx, self.kind))
+        if inspect.isfunction(method := vars(self.kind).get(name)):
+            return LambdaVariable(lambda *args, **kwargs: variables.inline(tx, method, [self, *args], kwargs))
+        variables.decline(f"`{name}` of a {self.kind.__name__} is not traced. Read it outside the region.")
+
+    def call_method(self, tx: Tracer, name: str, args: Any, kwargs: Any) -> Variable:
+        return self.var_getattr(tx, name).call_function(tx, args, kwargs)
+
+    def call_hasattr(self, tx: Tracer, name: str) -> Variable:
+        return variables.constant(name in self.fields or hasattr(self.kind, name))
+
+    tp_getattro_impl, call_obj_hasattr = var_getattr, call_hasattr
 
 
 class Method(VariableTracker):
@@ -34,83 +101,6 @@ class Method(VariableTracker):
     def reconstruct(self, codegen: Any) -> None:
         codegen(self.owner)
         codegen.append_output(codegen.create_load_attr(self.name))
-
-
-class Later(VariableTracker):
-    """An immutable value that exists only once the effects have run, such as the time.
-
-    It can be returned, stored, formatted, computed with and passed to effects. The trace cannot look at it.
-    """
-
-    _nonvar_fields = {"recipe", "kind", *VariableTracker._nonvar_fields}
-
-    def __init__(self, recipe: recipes.Recipe, kind: type | None = None, **options: Any) -> None:
-        super().__init__(**options)
-        self.recipe, self.kind = recipe, kind
-
-    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        variables.decline(
-            "this value comes from a side effect, such as reading a clock, and is known only after the graph "
-            "has run. Return it, or get it before the call and pass it in."
-        )
-
-    # Later releases answer `bool`, `len` and `hash` from the type alone, so the type is withheld as well.
-    python_type = as_proxy = unpack_var_sequence = call_hasattr = call_obj_hasattr = refuse
-    nb_bool_impl = hash_impl = tp_hash_impl = refuse
-
-    def reconstruct(self, codegen: Any) -> None:
-        effects.ledger(codegen.tx).load(codegen, self.recipe)
-
-    def attribute(self, tx: Tracer, name: str) -> Variable:
-        return Later(recipes.call(operator.attrgetter(name), self.recipe))
-
-    def call_function(self, tx: Tracer, args: Any, kwargs: Any) -> Variable:
-        return Later(recipes.of_call(tx, lambda method, /, *a, **k: method(*a, **k), [self, *args], kwargs))
-
-    var_getattr = tp_getattro_impl = attribute
-
-
-def _is_instance(call: calls.Call) -> Variable | None:
-    if len(call.args) != 2 or type(call.args[0]) is not Later or not call.args[1].is_python_constant():
-        return None
-    value, kinds = call.args[0], call.args[1].as_python_constant()
-    if value.kind is not None:
-        return variables.constant(issubclass(value.kind, kinds))
-    # `Module.__setattr__` asks this, and a result that has no known type is still a plain value.
-    is_torchs = all(kind.__module__.startswith("torch") for kind in tree_leaves(kinds))
-    return variables.constant(False) if is_torchs else value.refuse()
-
-
-def _identity(stock: Any, tx: Tracer, args: list[Variable], kwargs: Any) -> Variable:
-    for value in args:
-        if type(value) is Later and value.kind is None:
-            value.refuse()
-    return stock(tx, args, kwargs)
-
-
-def _key(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
-    if len(args) > 2 and args[2] and type(args[2][0]) is Later:
-        args[2][0].refuse()
-    return stock(*args, **kwargs)
-
-
-def _field(stock: Any, tx: Tracer, args: Any, kwargs: Any) -> None:
-    if type(tx.stack[-1]) is not Later:
-        return stock(*args, **kwargs)
-    spec, flags = args
-    field = "{" + ("", "!s", "!r", "!a")[flags & 3] + ":" + spec.as_python_constant() + "}"
-    tx.stack[-1] = misc.StringFormatVariable(field, [tx.stack[-1]], {})
-
-
-def protect() -> Iterator[Undo]:
-    """Where Dynamo would take an unknown value to be unlike any other, make it ask the `Later`."""
-    yield calls.intercept(isinstance, _is_instance, lazy=True)
-    yield wrap(ConstDictVariable, "call_method", _key)
-    table = symbolic_convert.compare_op_handlers
-    for name in ("is", "is not"):
-        yield put(table, name, functools.partial(_identity, table[name]))
-    if hasattr(symbolic_convert.InstructionTranslatorBase, "_format_value"):
-        yield wrap(symbolic_convert.InstructionTranslatorBase, "_format_value", _field)
 
 
 class Code(VariableTracker):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
@@ -11,9 +12,9 @@ import torch
 
 from .. import activity
 from ..patch import Undo
-from .attributes import Wrapper, wrap
+from .attributes import Wrapper, combine, put, shared, wrap
 from .calls import Call, Handler
-from .variables import Tracer, Variable, example
+from .variables import Tracer, Variable, example, getattr_method
 
 
 def is_tensor(variable: Variable) -> bool:
@@ -23,25 +24,43 @@ def is_tensor(variable: Variable) -> bool:
     )
 
 
+_methods: dict[str, dict[Handler, str]] = collections.defaultdict(dict)
+
+
 def intercept_method(name: str, handler: Handler) -> Undo:
-    """Hand every traced `tensor.name(...)` to `handler`. The call's `function` is the name."""
-    owner = activity.owner()
+    """Hand every traced `tensor.name(...)` to `handler`, the latest first. `Call.function` is the name."""
+
+    def steps() -> Iterator[Undo]:
+        yield _dispatch()
+        yield put(_methods[name], lambda call: handler(call.realized()), activity.owner())
+
+    return combine(steps())
+
+
+@shared
+def _dispatch() -> Iterator[Undo]:
+    def describe(tx: Tracer, name: str, args: Any, kwargs: Any) -> tuple[Tracer, str, Any, Any]:
+        return tx, name, args, kwargs
 
     def call_method(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable:
-        def describe(tx: Tracer, name: str, args: Any, kwargs: Any) -> tuple[Tracer, str, Any, Any]:
-            return tx, name, args, kwargs
+        tx, name, positional, named = describe(*args, **kwargs)
+        if not _methods.get(name):
+            return stock(*args, **kwargs)
 
-        tx, method, positional, named = describe(*args, **kwargs)
-        if method == name:
-            operands = [tensor, *(arg.realize() for arg in positional)]
-            keywords = {key: arg.realize() for key, arg in named.items()}
-            result = handler(Call(tx, name, operands, keywords, lambda: stock(*args, **kwargs)))
-            if result is not None:
-                activity.fired(owner)
-                return result
-        return stock(*args, **kwargs)
+        def ask(handlers: list[tuple[Handler, str]]) -> Variable:
+            if not handlers:
+                return stock(*args, **kwargs)
+            *earlier, (handler, owner) = handlers
+            if (
+                result := handler(Call(tx, name, [tensor, *positional], named, lambda: ask(earlier)))
+            ) is None:
+                return ask(earlier)
+            activity.fired(owner)
+            return result
 
-    return wrap(torch._dynamo.variables.TensorVariable, "call_method", call_method)
+        return ask(list(_methods[name].items()))
+
+    yield wrap(torch._dynamo.variables.TensorVariable, "call_method", call_method)
 
 
 NodeHandler = Callable[[Tracer, torch.fx.Node, Callable[[], Variable]], Variable]
@@ -124,7 +143,7 @@ def allow_method(name: str) -> Undo:
 def wrap_attributes(wrapper: Wrapper) -> Undo:
     """Wrap the lookup of a tensor's attributes. Its arguments are `tx` and the name."""
     kind = torch._dynamo.variables.TensorVariable
-    return wrap(kind, "tp_getattro_impl" if hasattr(kind, "tp_getattro_impl") else "var_getattr", wrapper)
+    return wrap(kind, getattr_method(), wrapper)
 
 
 def last_node(graph: torch.fx.Graph) -> torch.fx.Node:

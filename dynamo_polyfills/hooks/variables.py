@@ -53,6 +53,11 @@ def import_path(value: Any) -> tuple[str, str] | None:
     return None
 
 
+def can_pin(tx: Tracer) -> bool:
+    """An exported or precompiled program outlives the process, so it cannot refer to objects by identity."""
+    return not tx.output.export and getattr(tx.output, "package", None) is None
+
+
 def keep_in_process(tx: Tracer) -> None:
     """Keep this frame out of Dynamo's precompile cache, because it refers to objects of this process."""
     if getattr(tx.output, "package", None) and hasattr(tx.output, "bypass_package"):

@@ -10,6 +10,7 @@ import torch
 
 from .. import activity
 from ..patch import Undo
+from . import tracing
 from .attributes import wrap
 from .variables import Tracer, Variable
 
@@ -47,13 +48,13 @@ def _block_class() -> type:
 
         def enter(self, tx: Tracer) -> Variable:
             # Where a break is an error anyway, stock's record would only replace its reason with a vague one.
-            if tx.output.root_tx.one_graph:
+            if tracing.is_one_graph(tx):
                 _allow_breaks(tx)
             return self._enter(tx)
 
         def exit(self, tx: Tracer, *args: Variable) -> Variable:
             result = self._leave(tx, list(args))
-            if not tx.output.root_tx.one_graph:
+            if not tracing.is_one_graph(tx):
                 _allow_breaks(tx)
             return result
 

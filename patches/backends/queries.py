@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, queries, rules, variables
+from dynamo_polyfills.hooks import calls, queries, rules, tracing, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
@@ -79,8 +79,12 @@ def _fact(call: calls.Call) -> Variable | None:
     return queries.folded(call)
 
 
+class _ReadSettings:
+    """Noted on a trace that has read one."""
+
+
 def _setting(call: calls.Call) -> Variable | None:
-    call.tx.output.polyfills_read_settings = True
+    tracing.notes(call.tx, _ReadSettings)
     return queries.asked(call)
 
 
@@ -91,7 +95,7 @@ def _preference(call: calls.Call) -> Variable | None:
 
 def _setter(call: calls.Call) -> None:
     """Stock torch runs a setter while tracing, so the guard of an earlier read would see the new value."""
-    if getattr(call.tx.output, "polyfills_read_settings", False):
+    if tracing.notes_if_any(call.tx, _ReadSettings):
         variables.decline(
             f"{call.function.__name__}() changes a setting for good after the region has read one. "
             "Call it outside the region, or use sdpa_kernel."

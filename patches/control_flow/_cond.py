@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch._dynamo import variables as kinds
 from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
+from dynamo_polyfills.patch import Undo
 
 from . import _markers, _session
 from ._branch import branch
@@ -19,11 +19,9 @@ from ._region import VALUE
 from ._symbols import is_dynamic
 
 
-@contextlib.contextmanager
-def session() -> Iterator[None]:
-    with _session.session(), contextlib.ExitStack() as stack:
-        stack.callback(wrap(kinds.higher_order_ops.CondHigherOrderVariable, "call_function", _call))
-        yield
+def changes() -> Iterator[Undo]:
+    yield from _session.changes()
+    yield wrap(kinds.higher_order_ops.CondHigherOrderVariable, "call_function", _call)
 
 
 def _call(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:

@@ -13,7 +13,7 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx import Node, Proxy
 from torch.utils import _pytree as pytree
 
-from dynamo_polyfills.hooks import retry, variables
+from dynamo_polyfills.hooks import fixes, retry, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._logic import Condition, Logic
@@ -85,11 +85,7 @@ class Notes:
 
 
 def notes(owner: Any) -> Notes:
-    """`owner` is a tracer or its output graph."""
-    output = getattr(owner, "output", owner)
-    if "control_flow" not in vars(output):
-        output.control_flow = Notes()
-    return output.control_flow
+    return tracing.notes(owner, Notes)
 
 
 def ledger(tx: Tracer) -> Ledger:
@@ -106,7 +102,7 @@ class Replan(torch._dynamo.exc.Unsupported):
     @classmethod
     def switching_on(cls, setting: str) -> Replan:
         replan = cls(setting, f"turning on {setting}")
-        replan.fix = retry.switch_on(setting)
+        replan.fix = fixes.switch_on(setting)
         return replan
 
 

@@ -6,7 +6,6 @@ import ast
 import functools
 import operator
 import string
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -15,7 +14,7 @@ import torch
 from torch._dynamo import variables as kinds
 
 from dynamo_polyfills.hooks import effects as ordered_effects
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _symbols
@@ -254,17 +253,6 @@ def handling_frame(tx: Tracer) -> Tracer | None:
 
 def _has_handler(tx: Tracer) -> bool:
     """Whether code of the user's would see an exception that left the current instruction."""
-    if sys.version_info < (3, 11):
-        kinds_of_block = [block.inst.opname for block in tx.block_stack]
-    else:
-        kinds_of_block, entry = [], tx.current_instruction.exn_tab_entry
-        while entry is not None:
-            if entry.target.opname == "PUSH_EXC_INFO":
-                following = tx.instructions[tx.indexof[entry.target] + 1]
-                kinds_of_block.append(
-                    "SETUP_WITH" if following.opname == "WITH_EXCEPT_START" else "SETUP_FINALLY"
-                )
-            entry = entry.target.exn_tab_entry
     exits = [value.ctx for value in tx.stack if type(value).__name__ == "WithExitFunctionVariable"]
     torchs = [ctx for ctx in exits if not isinstance(ctx, kinds.UserDefinedObjectVariable)]
-    return "SETUP_FINALLY" in kinds_of_block or kinds_of_block.count("SETUP_WITH") > len(torchs)
+    return len(tracing.handlers(tx)) > len(torchs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import traceback
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from types import CodeType, FunctionType
 
 import torch
 
-from dynamo_polyfills.hooks import calls, retry
+from dynamo_polyfills.hooks import calls, retry, tracing
 from dynamo_polyfills.hooks.attributes import shared
 from dynamo_polyfills.patch import Undo
 
@@ -34,7 +33,7 @@ def _follow_up(failure: retry.Failure) -> retry.Fix | None:
     """After an attempt with rewritten code: the plan that it asked for, or the reason that it stopped."""
     if not failure.tried:
         return None
-    from ._graph import ALIGN_GRADIENTS, Replan
+    from ._graph import ALIGN_GRADIENTS, Notes, Replan
 
     for error in retry.chain(failure.error):
         if isinstance(error, Replan):
@@ -43,7 +42,7 @@ def _follow_up(failure: retry.Failure) -> retry.Fix | None:
         if ALIGN_GRADIENTS not in failure.tried and any(fix.code for fix in failure.fixes):
             return retry.Fix(ALIGN_GRADIENTS, "giving the arms' gradients one layout")
     for frame in failure.frames[:1]:
-        unbound = getattr(vars(frame.tracer.output).get("control_flow"), "unbound", {})
+        unbound = getattr(tracing.notes_if_any(frame.tracer, Notes), "unbound", {})
         name = "cell" if frame.opname == "LOAD_DEREF" else frame.tracer.current_instruction.argval
         if frame.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and name in unbound:
             failure.notes.append(
@@ -56,6 +55,7 @@ def convert(failure: retry.Failure) -> retry.Fix | None:
     if failure.mentions("dynamo-polyfills declined") or not (suspects := _suspects(failure)):
         return None
     from . import _session, _source
+    from ._graph import Notes
     from ._rewrite import Unconvertible
 
     if failure.mentions(*_DEPENDS_ON_DATA) and (function := _torch_function(failure)) is not None:
@@ -68,8 +68,8 @@ def convert(failure: retry.Failure) -> retry.Fix | None:
             failure.notes.append(f"{name} is not converted because {reason}.")
             continue
         if twin is not None:
-            return retry.Fix((code, code.co_filename), f"converting {name}", _session.session, (code, twin))
-    if "control_flow" in vars(failure.frames[0].tracer.output) and failure.mentions("Could not guard"):
+            return retry.Fix((code, code.co_filename), f"converting {name}", _session.changes, (code, twin))
+    if tracing.notes_if_any(failure.frames[0].tracer, Notes) and failure.mentions("Could not guard"):
         from ._region import ISOLATE_ALL
 
         return retry.Fix(ISOLATE_ALL, "telling each branch what its condition implies")
@@ -132,15 +132,10 @@ def _torch_function(failure: retry.Failure) -> FunctionType | None:
 
 
 def _trace_into(function: FunctionType) -> retry.Fix:
-    @contextlib.contextmanager
-    def context() -> Iterator[None]:
+    def changes() -> Iterator[Undo]:
         # Dynamo's rule for the function itself forbids tracing it.
         twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
         twin.__kwdefaults__ = function.__kwdefaults__
-        undo = calls.redirect(function, twin)
-        try:
-            yield
-        finally:
-            undo()
+        yield calls.redirect(function, twin)
 
-    return retry.Fix(function, f"tracing into `{function.__name__}`", context)
+    return retry.Fix(function, f"tracing into `{function.__name__}`", changes)

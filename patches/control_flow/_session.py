@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch._dynamo import output_graph, side_effects, symbolic_convert
 from torch._dynamo import variables as kinds
 
-from dynamo_polyfills.hooks import retry
+from dynamo_polyfills.hooks import fixes, instructions, retry, tracing
 from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.patch import Undo
 
@@ -22,14 +21,9 @@ from ._rewrite import PREFIX
 from ._state import Attribute
 
 
-@contextlib.contextmanager
-def session() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(_hooks())
-        stack.enter_context(
-            retry.switch_on("capture_scalar_outputs", "capture_dynamic_output_shape_ops").context()
-        )
-        yield
+def changes() -> Iterator[Undo]:
+    yield _hooks()
+    yield fixes.data_dependent_sizes()
 
 
 @shared
@@ -45,10 +39,6 @@ def _hooks() -> Iterator[Undo]:
     yield wrap(output_graph.OutputGraph, "call_user_compiler", _add_epilogue)
     yield wrap(kinds.TensorVariable, "method___setitem__", _count_item_store)
     yield wrap(torch._subclasses.FakeTensorMode, "dispatch", _note_draws)
-
-
-def _tracer() -> Any:
-    return getattr(symbolic_convert.tls, "current_tx", None)
 
 
 def _inline_rewritten_code(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
@@ -70,19 +60,19 @@ def _format_later(stock: Any, tx: Any, args: Any, kwargs: Any) -> None:
     )
     if not (is_symbolic or isinstance(value, _markers.Later) or (is_tensor(value) and notes(tx).regions)):
         return stock(*args, **kwargs)
-    field = "{" + ("", "!s", "!r", "!a")[flags & 3] + ":" + spec.as_python_constant() + "}"
+    field = instructions.format_field(spec, flags)
     tx.stack[-1] = kinds.StringFormatVariable(field, [vars(value).get("shown", value)], {})
 
 
 def _region(effects: Any) -> Any:
     """The region being traced, unless a stock operator's body lies between."""
-    tx = _tracer()
+    tx = tracing.current()
     regions = notes(tx).regions if tx else ()
     return regions[-1] if regions and regions[-1].tracer is tx.output.current_tracer else None
 
 
 def _allow_in_region(stock: Any, effects: Any, args: Any, kwargs: Any) -> Any:
-    if (tx := _tracer()) and "Existing" in type(args[0].mutation_type).__name__:
+    if (tx := tracing.current()) and "Existing" in type(args[0].mutation_type).__name__:
         notes(tx).outside_writes += 1
     return True if _region(effects) else stock(*args, **kwargs)
 
@@ -95,7 +85,7 @@ def _note_store(stock: Any, effects: Any, args: Any, kwargs: Any) -> None:
 
 
 def _note_mutation(stock: Any, effects: Any, args: Any, kwargs: Any) -> None:
-    if (tx := _tracer()) and id(args[0]) in notes(tx).frozen:
+    if (tx := tracing.current()) and id(args[0]) in notes(tx).frozen:
         decline(
             f"the data-dependent branch or loop at {notes(tx).frozen[id(args[0])][1]} picks one of two "
             "lists or dicts, and one is later changed in place. Make a new one instead."
@@ -123,9 +113,9 @@ def _note_input(stock: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
 
 def _count_item_store(stock: Any, tensor: Any, args: Any, kwargs: Any) -> Any:
     """Early releases do not carry out `x[i] = v` on the fake tensor, whose version and gradient we read."""
-    target, before = fake(tensor), version(_tracer(), fake(tensor))
+    target, before = fake(tensor), version(tracing.current(), fake(tensor))
     result = stock(*args, **kwargs)
-    if version(_tracer(), target) == before:
+    if version(tracing.current(), target) == before:
         torch.autograd.graph.increment_version(target)
         if (
             is_tensor(value := args[-1].realize())
@@ -139,7 +129,7 @@ def _count_item_store(stock: Any, tensor: Any, args: Any, kwargs: Any) -> Any:
 
 def _note_draws(stock: Any, mode: Any, args: Any, kwargs: Any) -> Any:
     operator = args[0]
-    if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()) and (tx := _tracer()):
+    if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()) and (tx := tracing.current()):
         schema = operator._schema.arguments
         given = {arg.name: arg.default_value for arg in schema}
         given |= dict(zip(given, args[2], strict=False)) | ((len(args) > 3 and args[3]) or {})

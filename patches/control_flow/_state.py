@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._dynamo import variables as kinds
 
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._graph import decline, notes
@@ -186,15 +186,14 @@ def _fixed_state(tx: Tracer) -> dict[str, Any]:
 
 def iterator_positions(tx: Tracer) -> dict[str, Any]:
     """Not every iterator reports that it advanced, so those that a variable holds are watched."""
-    found = {}
-    while tx is not None:
-        if not tx.f_code.co_filename.startswith(_POLYFILLS):
-            for value in tx.symbolic_locals.values():
-                kind = type(value.unwrap()).__name__
-                if isinstance(value.unwrap(), kinds.IteratorVariable) or "GeneratorObject" in kind:
-                    found[f"advances an iterator from outside#{id(value)}"] = _position(value.unwrap())
-        tx = getattr(tx, "parent", None)
-    return found
+    frames = [frame for frame in tracing.stack(tx) if not frame.f_code.co_filename.startswith(_POLYFILLS)]
+    return {
+        f"advances an iterator from outside#{id(value)}": _position(value.unwrap())
+        for frame in frames
+        for value in frame.symbolic_locals.values()
+        if isinstance(value.unwrap(), kinds.IteratorVariable)
+        or "GeneratorObject" in type(value.unwrap()).__name__
+    }
 
 
 def _position(iterator: Any) -> Any:

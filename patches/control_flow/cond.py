@@ -32,7 +32,7 @@ def _remedy_for_cond(failure: retry.Failure) -> retry.Fix | None:
         return None
     from . import _cond
 
-    return retry.Fix("torch.cond", "tracing `torch.cond` as an `if`", _cond.session)
+    return retry.Fix("torch.cond", "tracing `torch.cond` as an `if`", _cond.changes)
 
 
 def apply() -> Iterator[Undo]:

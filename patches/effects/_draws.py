@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, effects, objects, recipes, variables
+from dynamo_polyfills.hooks import calls, effects, guards, objects, recipes, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 _MOST_OUTCOMES = 6
@@ -133,7 +133,7 @@ class Generator:
         """Compile for this outcome, under a guard that makes the draws on a copy of the generator."""
         notes = effects.ledger(self.tx).notes
         notes[Generator] = notes.get(Generator, 1) * outcomes
-        if self.steps is None or notes[Generator] > _MOST_OUTCOMES or not effects.is_whole(self.tx):
+        if self.steps is None or notes[Generator] > _MOST_OUTCOMES or not tracing.forbids_breaks(self.tx):
             variables.decline(
                 f"random.{draw.name} decides which Python objects are used, so each outcome needs its own "
                 "graph. Draw before the call, or draw among numbers or tensors of one shape."
@@ -148,7 +148,7 @@ class Generator:
             if drawn != example:
                 raise RuntimeError("another thread drew from this random generator during the compiled call")
 
-        objects.guard_that(self.variable.source, comes, "is about to draw another outcome")
+        guards.that(self.variable.source, comes, "is about to draw another outcome")
         effects.record_early(self.tx, recipes.call(confirm, draw.effect.result()))
 
     def _known(self, arg: Variable) -> Any:
@@ -161,7 +161,8 @@ class Generator:
             )
         # Fixing a dynamic size would recompile a program that gets by with a graph break today.
         if not (
-            arg.is_python_constant() or (isinstance(arg, kinds.SymNodeVariable) and effects.is_whole(self.tx))
+            arg.is_python_constant()
+            or (isinstance(arg, kinds.SymNodeVariable) and tracing.forbids_breaks(self.tx))
         ):
             variables.decline(
                 "an argument of this draw is not known before the graph runs. Use torch's generators."

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import effects, methods, objects, recipes, sites, variables
+from dynamo_polyfills.hooks import effects, guards, methods, objects, recipes, sites, tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -101,7 +101,7 @@ def _cached_call(call: _Call, stock: Callable[[], Variable]) -> Variable:
         return _read(call)
     values = call.values()
     found = cache.peek(cache.key(*values)) if values else MISSING
-    trial = attempt(tx, stock, may_fail=values is not None and effects.is_whole(tx))
+    trial = attempt(tx, stock, may_fail=values is not None and tracing.forbids_breaks(tx))
     if trial.result is None or trial.impure or (trial.effects and not is_immutable(trial.result)):
         _run_instead(call, trial, found is MISSING)
     assert trial.result is not None
@@ -154,7 +154,7 @@ def _guard_answer(call: _Call, values: tuple[list[Any], dict[str, Any]], answer:
     cache, (args, kwargs), owners = call.cache, values, call.owners()
     free = next((index for index, arg in enumerate(call.args) if owners and arg is owners[0]), None)
     for owner in owners[free is not None :]:
-        objects.guard(owner.source, "ID_MATCH")
+        guards.install(owner.source, "ID_MATCH")
     source = variables.pin(call.tx, cache.wrapper) if free is None else owners[0].source
     notes = effects.ledger(call.tx).notes
     if (mark := (cache.wrapper, source, cache.key(args, kwargs))) in notes:
@@ -166,7 +166,7 @@ def _guard_answer(call: _Call, values: tuple[list[Any], dict[str, Any]], answer:
         found = cache.peek(cache.key(before if free is None else [*before, owner, *after], kwargs))
         return found is MISSING or found is answer or same(found, answer)
 
-    objects.guard_that(source, agrees, "has another cached result")
+    guards.that(source, agrees, "has another cached result")
 
 
 def _run_instead(call: _Call, trial: Trial, is_miss: bool) -> None:
@@ -181,8 +181,7 @@ def _run_instead(call: _Call, trial: Trial, is_miss: bool) -> None:
             "Call the cached function once beforehand."
         )
     _untraceable.add(call.cache.wrapper)
-    call.tx.speculation_log.clear()
-    raise torch._dynamo.exc.RestartAnalysis(restart_reason="a cached function has to run for real")
+    tracing.start_again(call.tx, "a cached function has to run for real")
 
 
 def _read(call: _Call) -> Variable:
@@ -199,7 +198,7 @@ def _read(call: _Call) -> Variable:
                 "this cache would be filled outside the active mode. Call the function beforehand."
             )
     for owner in call.owners():
-        objects.guard(owner.source, "ID_MATCH")
+        guards.install(owner.source, "ID_MATCH")
     if call.cache.peek(entry.key) is MISSING and objects.changed(tx, [call.cache.wrapper.__wrapped__]):
         variables.decline(
             "this cached function reads what the call has just changed. Call it once beforehand."
@@ -229,9 +228,7 @@ def _call_function(stock: Any, variable: Variable, args: Any, kwargs: Any) -> Va
     notes, mark = effects.ledger(tx).notes, (_is, variable.source)
     if variable.source is not None and "obj" not in vars(variable) and mark not in notes:
         notes[mark] = True
-        objects.guard_that(
-            variable.source, functools.partial(_is, variable.wrapper_obj), "is another function"
-        )
+        guards.that(variable.source, functools.partial(_is, variable.wrapper_obj), "is another function")
     bound = [variable.obj] if "obj" in vars(variable) else []
     call = _Call(
         tx,

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import calls, effects, methods, objects, recipes, variables
+from dynamo_polyfills.hooks import calls, effects, guards, methods, objects, recipes, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 
@@ -36,7 +36,7 @@ _COARSE: dict[str, type] = {
 
 def _read(kind: type, is_fine: bool, call: calls.Call) -> Variable | None:
     tx = call.tx
-    if variables.is_export(tx) or not effects.is_whole(tx):
+    if variables.is_export(tx) or not tracing.forbids_breaks(tx):
         return None
     effects.require_place(tx, "reading a clock")
     reading = effects.record(
@@ -76,9 +76,9 @@ def _calendar(tx: Tracer, owner: Variable, name: str, stock: Callable[[], Variab
         or not hasattr(kind, name)
     ):
         return None
-    if variables.is_export(tx) or not effects.is_whole(tx):
+    if variables.is_export(tx) or not tracing.forbids_breaks(tx):
         return None
-    objects.guard(owner.source, "ID_MATCH")
+    guards.install(owner.source, "ID_MATCH")
 
     def call(tx: Tracer, args: list[Variable], kwargs: dict[str, Variable]) -> Variable:
         activity.fired(PATCH.id)

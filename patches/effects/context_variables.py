@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, effects, methods, objects, recipes, variables
+from dynamo_polyfills.hooks import calls, effects, guards, methods, objects, recipes, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
@@ -66,7 +66,7 @@ class _State:
 
 def _state(call: calls.Call) -> _State:
     variable = objects.behind(call.args[0])
-    objects.guard(call.args[0].source, "ID_MATCH")
+    guards.install(call.args[0].source, "ID_MATCH")
     return effects.ledger(call.tx).notes.setdefault(variable, _State(_Reader(variable)))
 
 
@@ -79,7 +79,7 @@ def _get(call: calls.Call) -> Variable | None:
     reader = state.reader
     if len(call.args) == 2 or reader.default is _UNSET:
         source = torch._dynamo.source.AttrSource(variables.pin(tx, reader), "is_set")
-        objects.guard(source, "CONSTANT_MATCH")
+        guards.install(source, "CONSTANT_MATCH")
         if not reader.is_set:
             return (
                 call.args[1]

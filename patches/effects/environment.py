@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, objects, queries, variables
+from dynamo_polyfills.hooks import calls, guards, objects, queries, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
@@ -29,7 +29,7 @@ def _look_up(call: calls.Call) -> Variable | None:
     if call.function is not os.getenv:
         if not args or objects.behind(args[0]) is not os.environ:
             return None
-        objects.guard(args[0].source, "ID_MATCH")
+        guards.install(args[0].source, "ID_MATCH")
         args = args[1:]
     given = dict(zip(("key", "default"), args, strict=False)) | call.kwargs
     key = given.get("key")

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, effects, methods, objects, variables, with_blocks
+from dynamo_polyfills.hooks import calls, effects, guards, methods, objects, tracing, variables, with_blocks
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -77,7 +77,7 @@ def _locked(call: calls.Call) -> Variable | None:
 def _with(tx: Tracer, lock: Variable) -> tuple[with_blocks.Enter, with_blocks.Exit] | None:
     if type(objects.behind(lock)) not in _IN_BLOCKS or variables.is_export(tx):
         return None
-    objects.guard(lock.source, "TYPE_MATCH")
+    guards.install(lock.source, "TYPE_MATCH")
     return lambda tx: _take(tx, lock), lambda tx, _: _give_back(tx, lock)
 
 
@@ -100,7 +100,9 @@ def _exit(lock: Any, *exception: Any) -> None:
 def _keep_guards(stock: Any, manager: Any, args: Any, kwargs: Any) -> None:
     stock(*args, **kwargs)
     for output in (*args, *kwargs.values()):
-        if (book := effects.ledger_of(output)) is not None and book.code is not None:
+        if not isinstance(output, torch._dynamo.output_graph.OutputGraph):
+            continue
+        if (book := tracing.notes_if_any(output, effects.Ledger)) is not None and book.code is not None:
             book.code.guards[:] = [getattr(manager, "guard_manager", None) or manager.check_fn]
 
 

@@ -15,7 +15,17 @@ from typing import Any, cast
 
 import torch
 
-from dynamo_polyfills.hooks import calls, effects, methods, objects, queries, recipes, sites, variables
+from dynamo_polyfills.hooks import (
+    calls,
+    effects,
+    guards,
+    methods,
+    objects,
+    queries,
+    recipes,
+    sites,
+    variables,
+)
 from dynamo_polyfills.hooks.attributes import assign
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -82,7 +92,7 @@ def _answer(tx: Tracer, logger: Variable, method: str, *args: Any) -> Any:
     notes = effects.ledger(tx).notes
     if (key := (logger.source, method, args)) not in notes:
         notes[key] = True
-        objects.guard_that(
+        guards.that(
             logger.source,
             lambda other: isinstance(other, _KINDS) and getattr(other, method)(*args) == answer,
             f"no longer answers {method}{args} with {answer}",
@@ -143,7 +153,7 @@ def _find(call: calls.Call) -> Variable | None:
     args = [*call.args, *call.kwargs.values()]
     owner = objects.behind(args[0]) if args else None
     if isinstance(owner, logging.Logger):
-        objects.guard(args.pop(0).source, "ID_MATCH")
+        guards.install(args.pop(0).source, "ID_MATCH")
     if not all(arg.is_python_constant() for arg in args):
         return None
     first = [owner] if isinstance(owner, logging.Logger) else []
@@ -163,7 +173,7 @@ def _attribute(tx: Tracer, owner: Variable, name: str, stock: Callable[[], Varia
     ):
         return None
     found = inspect.getattr_static(logger, name, None)
-    objects.guard(owner.source, "TYPE_MATCH")
+    guards.install(owner.source, "TYPE_MATCH")
     if name in vars(logger):
         return variables.build(tx, found, sources.AttrSource(owner.source, name))
     if not (inspect.isfunction(found) or hasattr(found, "cache_info")):

@@ -29,7 +29,7 @@ _FUNCTIONS = (
 
 
 def _compute(call: calls.Call) -> Variable | None:
-    from dynamo_polyfills.hooks.stand_ins import Later
+    from dynamo_polyfills.hooks.later import Later
 
     if any(type(arg) is Later for arg in call.args):
         kinds = [recipes.kind_of(arg) for arg in call.args]
@@ -69,7 +69,7 @@ def _is_message(call: calls.Call) -> bool:
 
 
 def _has_values(variable: Variable) -> bool:
-    from dynamo_polyfills.hooks.stand_ins import Later
+    from dynamo_polyfills.hooks.later import Later
 
     kinds = torch._dynamo.variables
     if objects.is_lazy(variable):

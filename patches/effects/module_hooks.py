@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from dynamo_polyfills.hooks import calls, objects, variables
+from dynamo_polyfills.hooks import calls, guards, objects, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
@@ -52,7 +52,7 @@ def _register(names: tuple[str, ...], call: calls.Call) -> Variable | None:
     for name in names:
         if name not in objects.stores(tx, module):
             source, table = torch._dynamo.source.AttrSource(module.source, name), getattr(real, name)
-            objects.guard_that(module.source, functools.partial(_has_keys, name, [*table]), "has other hooks")
+            guards.that(module.source, functools.partial(_has_keys, name, [*table]), "has other hooks")
             known.store_attr(module, name, variables.build(tx, table, source))
     return None
 

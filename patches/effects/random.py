@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, effects, methods, objects, recipes, variables
+from dynamo_polyfills.hooks import calls, effects, methods, objects, recipes, tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -140,7 +140,7 @@ def _method(call: calls.Call) -> Variable | None:
         return None
     generator = Generator.of(call.tx, call.args[0], real)
     is_draw = name in _NUMBERS or name in _POPULATION
-    if is_draw and name not in _STOCK and not (generator.is_seeded or effects.is_whole(call.tx)):
+    if is_draw and name not in _STOCK and not (generator.is_seeded or tracing.forbids_breaks(call.tx)):
         # Dynamo fails on some uses of a drawn number where it should break the graph.
         variables.decline(f"random.{name} runs outside the graph unless fullgraph=True is given.")
     if name in _NUMBERS:
@@ -177,7 +177,7 @@ def _get_items(call: calls.Call) -> Variable | None:
 
 def _set_items(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
     *tracer, index, value = args  # Later releases pass the tracer.
-    tx = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    tx = tracing.current()
     return stock(*tracer, _as_index(tx, index), value, **kwargs)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, effects, objects, queries, recipes, sites, variables
+from dynamo_polyfills.hooks import calls, effects, objects, queries, recipes, sites, tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -53,7 +53,7 @@ def _warn(call: calls.Call) -> Variable | None:
     frame = frames[min(max(depth, 1), len(frames)) - 1] if frames else tx
     place = frame.f_globals.get("__name__", "<string>"), sites.line(frame)
     if queries.ask(tx, _raises, _scopes(tx)[-1].filters, text, category, *place).as_python_constant():
-        if not effects.is_whole(tx):
+        if not tracing.forbids_breaks(tx):
             return None
         _raise(call, text, category)
     effects.require_place(tx, "a warning")
@@ -87,10 +87,7 @@ def _raises(first: tuple[Any, ...], text: str | None, category: type, module: st
 def _raise(call: calls.Call, text: str | None, category: type[Warning]) -> None:
     """Where a handler may catch it, raise in the trace. Otherwise the effect raises, after the graph."""
     tx = call.tx
-    if any(
-        frame.block_stack or getattr(frame.current_instruction, "exn_tab_entry", None)
-        for frame in sites.tracers(tx)
-    ):
+    if any(map(tracing.handlers, tracing.stack(tx))):
         if text is None:
             variables.decline(
                 "this warning is an error, and its text is not known while tracing. Raise it yourself."

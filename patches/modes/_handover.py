@@ -20,7 +20,7 @@ from torch._dynamo.source import GetItemSource, SyntheticLocalSource
 from torch._dynamo.variables.builder import GraphArg
 
 from dynamo_polyfills import releases
-from dynamo_polyfills.hooks import frames, variables
+from dynamo_polyfills.hooks import tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _reach
@@ -38,7 +38,7 @@ class Lessons:
 
     @staticmethod
     def of(tx: Tracer) -> Lessons:
-        return frames.memory(tx).setdefault("modes", Lessons())
+        return tracing.memory(tx).setdefault("modes", Lessons())
 
 
 class Slots:
@@ -130,7 +130,7 @@ class Handover:
         loaded = {_reach.name_of(guard.originating_source) for guard in self.tx.output.guards}
         is_tracked = (reach.containers.keys() - containers) & self.effects.id_to_variable.keys()
         if is_tracked or (reach.rebound.keys() - names) & loaded:
-            frames.trace_again(self.tx, "a dispatch mode shares state with the region")
+            tracing.start_again(self.tx, "a dispatch mode shares state with the region")
 
     def _real(self, variable: Variable) -> Any:
         tracked = (

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks.frames import instructions, is_library
+from dynamo_polyfills.hooks import instructions
+from dynamo_polyfills.hooks.frames import is_library
 
 CONTAINERS = (list, dict, set, collections.deque)
 CELL = "cell_contents"
@@ -83,7 +84,7 @@ class Reach:
 
     def _names_in(self, function: types.FunctionType) -> Iterator[Any]:
         operands = collections.defaultdict(set)
-        for instruction in instructions(function.__code__):
+        for instruction in instructions.of(function.__code__):
             if isinstance(instruction.argval, str):
                 operands[instruction.opname].add(instruction.argval)
         self._stored |= operands["STORE_ATTR"]

@@ -10,7 +10,7 @@ import torch
 from torch._dynamo import variables as kinds
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dynamo_polyfills.hooks import cache_keys, frames, variables
+from dynamo_polyfills.hooks import cache_keys, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _split
@@ -157,7 +157,7 @@ def construct_at_run_time(tx: Tracer, kind: type, error: Any) -> None:
         raise error
     error.remove_from_stats()
     deferred.add(kind)
-    frames.trace_again(tx, "a dispatch mode is made at run time")
+    tracing.start_again(tx, "a dispatch mode is made at run time")
 
 
 def _is_flop_counter(kind: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import calls, frames, with_blocks
+from dynamo_polyfills.hooks import calls, tracing, with_blocks
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -21,7 +21,7 @@ from dynamo_polyfills.probing import assert_compiles
 
 
 def _takes(tx: Tracer, kind: Any) -> bool:
-    if not isinstance(kind, type) or not tx.output.root_tx.one_graph:
+    if not isinstance(kind, type) or not tracing.is_one_graph(tx):
         return False
     if issubclass(kind, TorchDispatchMode):
         return not cast(Any, kind).is_infra_mode()  # Fake and proxy modes replace the tensors themselves.
@@ -74,7 +74,7 @@ def _construct(stock: Any, kind: Variable, args: Any, kwargs: Any) -> Variable:
 
 
 def _load(stock: Any, builder: Any, args: Any, kwargs: Any) -> Variable:
-    lessons = frames.memory(builder.tx).get("modes")
+    lessons = tracing.memory(builder.tx).get("modes")
     if lessons is None or not lessons.reach.covers(builder.source, args[0]):
         return stock(*args, **kwargs)
     from ._sealed import Sealed

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import releases
-from dynamo_polyfills.hooks import variables
-from dynamo_polyfills.hooks.objects import guard
+from dynamo_polyfills.hooks import guards, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _objects
@@ -39,7 +38,7 @@ def deep(tx: Tracer, value: Variable, memo: Variable) -> Variable:
     if is_a(value, "LazyVariableTracker") and not value.is_realized():
         if type(value._cache.value) in _SCALARS and getattr(value._cache, "source", None):
             # Reading the value would recompile whenever a field changes that the program never uses.
-            guard(value._cache.source, "TYPE_MATCH")
+            guards.install(value._cache.source, "TYPE_MATCH")
             return value
     value = value.realize()
     if _is_shared(value):

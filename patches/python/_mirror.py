@@ -21,12 +21,11 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import variables
-from dynamo_polyfills.hooks.objects import guard
+from dynamo_polyfills.hooks import guards, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _objects
-from ._tracing import call, entries, is_a, kind_of, must_be_whole, no_crash, pack, pinned, throw, unpack
+from ._tracing import call, entries, is_a, kind_of, no_crash, pack, pinned, throw, unpack
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, type(...))
 _FROZEN = (
@@ -100,7 +99,9 @@ def _outcome(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 def _keeps_recompiling(tx: Tracer) -> bool:
     """Each folded value is a guard. If they keep changing, a graph break is better than the limit."""
     compile_id = torch._guards.CompileContext.current_compile_id()
-    return not must_be_whole(tx) and compile_id is not None and (compile_id.frame_compile_id or 0) >= 4
+    return (
+        not tracing.forbids_breaks(tx) and compile_id is not None and (compile_id.frame_compile_id or 0) >= 4
+    )
 
 
 def is_plain_enum(cls: Any) -> bool:
@@ -173,7 +174,7 @@ class Mirror:
 
     def _size(self, variable: Variable) -> Any:
         node = getattr(variable.sym_num, "node", None)
-        wanted = self.rules.in_text or (self.rules.fixes_sizes and must_be_whole(self.tx))
+        wanted = self.rules.in_text or (self.rules.fixes_sizes and tracing.forbids_breaks(self.tx))
         if not wanted or not (node is None or node.has_hint()):
             raise Unknown
         return variables.known(variable)
@@ -185,7 +186,7 @@ class Mirror:
             raise Unknown
         if _objects.is_instance(variable) and variable.source is not None:
             variables.pin(self.tx, value)  # While it lives, no other object can take its id.
-            guard(variable.source, "ID_MATCH")
+            guards.install(variable.source, "ID_MATCH")
         return value
 
     def variable(self, value: Any) -> Variable:

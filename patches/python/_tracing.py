@@ -72,11 +72,6 @@ def kind_of(variable: Variable) -> type | None:
         return None
 
 
-def must_be_whole(tx: Tracer) -> bool:
-    """Whether a graph break here would be an error."""
-    return bool(tx.output.root_tx.one_graph or variables.is_export(tx))
-
-
 @contextlib.contextmanager
 def no_crash(what: str) -> Iterator[None]:
     """Turn a crash of Dynamo into a graph break, where stock torch would have broken the graph earlier."""

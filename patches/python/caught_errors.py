@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer
 from dynamo_polyfills.patch import Patch, Undo
@@ -26,15 +26,12 @@ ID = "python.caught_errors"
 
 
 def _protected_code(tx: Tracer) -> list[types.CodeType]:
-    """The functions on the traced stack that are inside a `try` or a `with`, and that catch something."""
+    """The functions on the traced stack that may catch an exception from here."""
     found = []
-    while tx is not None:
-        if getattr(tx.current_instruction, "exn_tab_entry", None) or tx.block_stack:
-            names = [instruction.opname for instruction in dis.get_instructions(tx.f_code)]
-            bare = ("PUSH_EXC_INFO", "POP_TOP") in zip(names, names[1:], strict=False)
-            if bare or {"CHECK_EXC_MATCH", "SETUP_FINALLY"} & set(names) or "suppress" in tx.f_code.co_names:
-                found.append(tx.f_code)
-        tx = getattr(tx, "parent", None)
+    for frame in tracing.stack(tx):
+        handlers = tracing.handlers(frame)
+        if "except" in handlers or ("with" in handlers and "suppress" in frame.f_code.co_names):
+            found.append(frame.f_code)
     return found
 
 
@@ -151,7 +148,7 @@ def _size(stock: Any, tensor: Any, args: Any, kwargs: Any) -> Any:
     try:
         return stock(*args, **kwargs)
     except IndexError:
-        tx = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
+        tx = tracing.current().output.current_tx
         name, dim = [*args, *kwargs.values()][:2]
         if not _protected_code(tx):
             raise
@@ -165,7 +162,7 @@ def _is_news(record: logging.LogRecord) -> bool:
     """Fake tensors log a traceback for each error, which a program that handles it should not see."""
     if not str(record.msg).startswith("failed while attempting to run meta"):
         return True
-    root = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    root = tracing.current()
     return root is None or not _protected_code(root.output.current_tx)
 
 

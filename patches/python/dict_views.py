@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity, releases
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import guards, tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
-from dynamo_polyfills.hooks.objects import guard_that
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
@@ -22,6 +21,10 @@ ID = "python.dict_views"
 _VIEWS: dict[type, str] = {type({}.items()): "items", type({}.values()): "values"}
 if releases.current() < (2, 7):
     _VIEWS[type({}.keys())] = "keys"
+
+
+class _Viewed(list[dict[Any, Any]]):
+    """The dicts behind the views of one trace."""
 
 
 def _build(stock: Any, builder: Any, args: Any, kwargs: Any) -> Variable:
@@ -35,10 +38,10 @@ def _build(stock: Any, builder: Any, args: Any, kwargs: Any) -> Variable:
     if type(owner) is not dict or is_changed or not all(type(key) in (str, int) for key in keys):
         return stock(*args, **kwargs)
     activity.fired(ID)
-    guard_that(
+    guards.that(
         builder.source, lambda now: type(now) is kind and tuple(now.mapping) == keys, f"has keys {keys}"
     )
-    vars(tx.output).setdefault("polyfills_viewed", []).append(owner)
+    tracing.notes(tx, _Viewed).append(owner)
     contents = lazy_items(tx, owner, torch._dynamo.source.AttrSource(builder.source, "mapping"))
     result = contents.call_method(tx, _VIEWS[kind], [], {})
     result.source = builder.source
@@ -48,11 +51,8 @@ def _build(stock: Any, builder: Any, args: Any, kwargs: Any) -> Variable:
 def _mutation(stock: Any, effects: Any, args: Any, kwargs: Any) -> None:
     """The view holds a copy of the dict, which would miss the change."""
     if args[0].source is not None:
-        output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
-        if any(
-            owner in effects and effects[owner] is args[0]
-            for owner in vars(output).get("polyfills_viewed", ())
-        ):
+        viewed = tracing.notes(tracing.current(), _Viewed)
+        if any(owner in effects and effects[owner] is args[0] for owner in viewed):
             variables.decline(
                 "a view of this dict came from outside the compiled code. Pass the dict instead."
             )

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks import calls, instructions, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _bytecode
 from ._mirror import SCALARS, Mirror, Rules, Unknown, evaluate
 from ._tracing import call, entries, fall_back, is_a, kind_of, pack, unpack
 
@@ -125,12 +124,7 @@ def _stock_is_right(size: Variable, spec: str) -> bool:
 
 
 def _format_instruction(stock: Callable[[], None], tx: Tracer, instruction: Any) -> None:
-    flags = (
-        instruction.arg
-        if instruction.opname == "FORMAT_VALUE"
-        else 4 * (instruction.opname != "FORMAT_SIMPLE")
-    )
-    has_spec, converts = flags & 4, flags & 3
+    has_spec, converts = instructions.format_flags(instruction)
     value = tx.stack[-2 if has_spec else -1]
     if converts or not isinstance(value, torch._dynamo.variables.SymNodeVariable):
         return stock()
@@ -151,8 +145,8 @@ def apply() -> Iterator[Undo]:
     for function in (len, int, float, operator.eq, operator.ne, operator.contains, operator.getitem):
         yield calls.intercept(function, _reading_call, lazy=True)
     yield wrap(torch._dynamo.variables.ConstDictVariable, "call_method", _key)
-    yield _bytecode.handle(["COMPARE_OP", "CONTAINS_OP"], _reading_instruction)
-    yield _bytecode.handle(["FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC"], _format_instruction)
+    yield instructions.handle(["COMPARE_OP", "CONTAINS_OP"], _reading_instruction)
+    yield instructions.handle(instructions.FORMATS, _format_instruction)
 
 
 def probe() -> None:

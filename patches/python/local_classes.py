@@ -15,15 +15,14 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks import calls, instructions, tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _bytecode
 from ._mirror import SCALARS
-from ._tracing import must_be_whole, pinned
+from ._tracing import pinned
 
 _PREFIX = "__polyfills_local_class"
 _METACLASSES = (type, abc.ABCMeta, type(torch.autograd.Function))
@@ -157,7 +156,7 @@ def build_class(*args: Any, **kwargs: Any) -> Any:
 
 def _load(stock: Callable[[], None], tx: Tracer, instruction: Any) -> None:
     """With graph breaks the class would outlive its graph, and stock torch runs the statement itself."""
-    if must_be_whole(tx) and not getattr(torch._dynamo.config, "enable_trace_load_build_class", False):
+    if tracing.is_one_graph(tx) and not getattr(torch._dynamo.config, "enable_trace_load_build_class", False):
         return tx.push(pinned(tx, build_class))
     return stock()
 
@@ -170,7 +169,7 @@ def _reconstruct(stock: Any, source: Any, args: Any, kwargs: Any) -> None:
 
 def apply() -> Iterator[Undo]:
     yield calls.intercept(build_class, _build)
-    yield _bytecode.handle(["LOAD_BUILD_CLASS"], _load)
+    yield instructions.handle(["LOAD_BUILD_CLASS"], _load)
     yield wrap(torch._dynamo.source.GlobalSource, "reconstruct", _reconstruct)
 
 

@@ -15,15 +15,14 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks import calls, instructions, tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import NotApplicable, assert_compiles
 
-from . import _bytecode
 from ._mirror import Mirror, Rules, Unknown
-from ._tracing import after_failure, must_be_whole
+from ._tracing import after_failure
 
 ID = "python.numpy_constants"
 _CONSUMERS = (
@@ -77,7 +76,7 @@ class _Replay:
 
 
 def _fold(tx: Tracer, use: Callable[..., Any], args: list[Variable], fixes_sizes: bool) -> Variable | None:
-    replay = _Replay(fixes_sizes and must_be_whole(tx))
+    replay = _Replay(fixes_sizes and tracing.forbids_breaks(tx))
     mirror = Mirror(tx, Rules())
     try:
         with sys.modules["numpy"].errstate(all="raise"):
@@ -145,7 +144,7 @@ def apply() -> Iterator[Undo]:
         yield calls.intercept(function, _consume, lazy=True)
     yield calls.intercept(operator.getitem, _index, lazy=True)
     yield wrap(torch._dynamo.variables.NumpyNdarrayVariable, "call_method", _method)
-    yield _bytecode.handle(_JUMPS, _jump)
+    yield instructions.handle(_JUMPS, _jump)
 
 
 def probe() -> None:

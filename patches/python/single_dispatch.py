@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, queries
-from dynamo_polyfills.hooks.objects import guard
+from dynamo_polyfills.hooks import calls, guards, queries
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_same
@@ -21,7 +20,7 @@ def _dispatch(call: calls.Call) -> Variable | None:
     if not call.args or (kind := kind_of(call.args[0].realize())) is None:
         return None
     if call.source is not None:
-        guard(call.source, "ID_MATCH")
+        guards.install(call.source, "ID_MATCH")
     with no_crash(call.function.__name__):
         chosen = queries.ask(call.tx, call.function.dispatch, kind)
         return chosen.call_function(call.tx, call.args, call.kwargs)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import releases
-from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks import calls, instructions, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _bytecode, _objects
+from . import _objects
 from ._tracing import enter, pack
 
 
@@ -41,7 +41,7 @@ def apply() -> Iterator[Undo]:
     yield enter(contextlib.suppress.__enter__)
     yield enter(contextlib.suppress.__exit__)
     if releases.current() < (2, 7):
-        yield _bytecode.handle(["WITH_EXCEPT_START"], _exit_on_error)
+        yield instructions.handle(["WITH_EXCEPT_START"], _exit_on_error)
 
 
 def probe() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks import calls, guards, variables
 from dynamo_polyfills.hooks.objects import stores
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -64,17 +64,12 @@ def _require_own_memory(tx: Tracer, tensor: Variable, earlier: list[Variable]) -
     sources = [other.source for other in earlier if other.source is not None]
     if tensor.source is not None and len(sources) == 2:
         # Guards are built after the trace, when the list is complete.
-        create = lambda builder, guard: _guard_own_memory(builder, earlier)  # noqa: E731
-        torch._dynamo.guards.install_guard(tensor.source.make_guard(create))
+        guards.custom(tensor.source, lambda builder, _: _guard_own_memory(builder, earlier))
 
 
 def _guard_own_memory(builder: Any, tensors: list[Variable]) -> None:
-    guards = torch._dynamo.guards
-    sources = [tensor.source for tensor in tensors if tensor.source is not None]
-    names = [source.name() if callable(source.name) else source.name for source in sources]
-    scope = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS
-    check = [f"___own_memory({', '.join(names)})"]
-    builder.add_python_lambda_leaf_guard_to_root(check, check, {**scope, "___own_memory": _have_own_memory})
+    names = [guards.name_of(tensor.source) for tensor in tensors if tensor.source is not None]
+    guards.add_last_check(builder, _have_own_memory, names, f"{', '.join(names)} share no memory")
 
 
 def _have_own_memory(*tensors: torch.Tensor) -> bool:

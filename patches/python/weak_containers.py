@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, variables
-from dynamo_polyfills.hooks.objects import guard, read
+from dynamo_polyfills.hooks import calls, guards, variables
+from dynamo_polyfills.hooks.objects import read
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
@@ -46,7 +46,7 @@ def _real(call: calls.Call, variable: Variable) -> Any:
     if is_a(variable, "NNModuleVariable"):
         return call.tx.output.get_submodule(variable.module_key)
     if is_a(variable, "UserDefinedObjectVariable") and type(variable.value).__weakrefoffset__:
-        guard(variable.source, "ID_MATCH")
+        guards.install(variable.source, "ID_MATCH")
         return variable.value
     return _objects.ABSENT
 

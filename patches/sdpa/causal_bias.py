@@ -24,7 +24,7 @@ def _gives_nans(variant: Any, queries: int, keys: int) -> bool:
 
 
 def _construct(call: calls.Call) -> Variable | None:
-    from dynamo_polyfills.hooks.records import Record
+    from dynamo_polyfills.hooks.stand_ins import Record
 
     if call.kwargs or len(call.args) != 3 or not call.args[0].is_python_constant():
         return None
@@ -40,7 +40,7 @@ def _construct(call: calls.Call) -> Variable | None:
 
 
 def _attend(call: calls.Call) -> Variable | None:
-    from dynamo_polyfills.hooks.records import Record
+    from dynamo_polyfills.hooks.stand_ins import Record
 
     mask = call.args[3] if len(call.args) > 3 else call.kwargs.get("attn_mask")
     if not isinstance(mask, Record):

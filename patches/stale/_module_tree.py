@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from dynamo_polyfills import releases
+from dynamo_polyfills.hooks import guards
 
 Path = tuple[str, ...]
+_CLAIM = "no submodule has a new hook, or an instance attribute that hides a member"
 
 
 class _Watch:
@@ -88,24 +89,14 @@ def add(builder: Any, source: Any, kind: str, name: str) -> bool:
     chain = [source]
     while isinstance(chain[-1], torch._guards.ChainedSource):
         chain.append(chain[-1].base)
-    module, watches = _value(builder, source), vars(builder).setdefault("polyfills_watches", {})
+    module, watches = guards.value_for(builder, source), vars(builder).setdefault("polyfills_watches", {})
     for outer in reversed(chain):
         if outer not in watches:
-            root = _value(builder, outer)
+            root = guards.value_for(builder, outer)
             watches[outer] = _Watch(root) if isinstance(root, torch.nn.Module) else None
         if (watch := watches[outer]) is not None and id(module) in watch.paths:
             if not (watch.empty or watch.absent):
-                _install(builder, outer, watch)
+                guards.add_check(builder.get_guard_manager_from_source(outer), watch, _CLAIM)
             getattr(watch, kind).update((path, name) for path in watch.paths[id(module)])
             return True
     return False
-
-
-def _value(builder: Any, source: Any) -> Any:
-    return builder.get(source.name() if callable(source.name) else source)
-
-
-def _install(builder: Any, source: Any, watch: _Watch) -> None:
-    user_stack = [None] if releases.current() >= (2, 11) else []
-    reason = ["no submodule has a new hook, or an instance attribute that hides a member"]
-    builder.get_guard_manager_from_source(source).add_lambda_guard(watch, reason, *user_stack)

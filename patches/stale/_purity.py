@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import frames, variables
+from dynamo_polyfills.hooks import frames, guards, instructions, variables
 from dynamo_polyfills.hooks.variables import Tracer
-
-from . import _guards
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
 _PURE_PACKAGES = ("torch", "math", "operator", "functools", "itertools", "builtins")
@@ -39,16 +37,16 @@ class _Walk:
     def _value(self, name: str, value: Any, source: Any, attributes: Iterable[str]) -> Iterator[str]:
         home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
         if isinstance(value, _CONSTANTS):
-            _guards.install(source, "CONSTANT_MATCH")
+            guards.install(source, "CONSTANT_MATCH")
         elif not (callable(value) or inspect.ismodule(value)) or isinstance(value, torch.nn.Module):
             yield name
         elif frames.is_library(home):
             yield from [] if str(home).partition(".")[0] in _PURE_PACKAGES else [name]
         elif inspect.isfunction(value):
-            _guards.install(source, "ID_MATCH")
+            guards.install(source, "ID_MATCH")
             yield from self._function(value)
         elif inspect.isclass(value) or inspect.ismodule(value):
-            _guards.install(source, "ID_MATCH")
+            guards.install(source, "ID_MATCH")
             yield from self.members(value, source, attributes)
         elif getattr(value, "__func__", None) is not torch.autograd.Function.apply.__func__:
             yield name
@@ -58,9 +56,9 @@ class _Walk:
             return
         self.seen.add((id(function), ""))
         sources, code = torch._dynamo.source, function.__code__
-        _guards.install(sources.AttrSource(variables.pin(self.tx, function), "__code__"), "ID_MATCH")
+        guards.install(sources.AttrSource(variables.pin(self.tx, function), "__code__"), "ID_MATCH")
         item_source = getattr(sources, "DictGetItemSource", sources.GetItemSource)
-        steps = list(frames.instructions(code))
+        steps = list(instructions.of(code))
         attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
         stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
         for step in steps:

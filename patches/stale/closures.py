@@ -12,13 +12,11 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import frames, variables
+from dynamo_polyfills.hooks import frames, instructions, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
-
-from . import _guards
 
 
 def _holds_state(function: Any) -> bool:
@@ -32,7 +30,7 @@ def _holds_state(function: Any) -> bool:
 def _bind_with_a_source(stock: Any, callee: Variable, args: Any, kwargs: Any) -> Any:
     tx = args[0]
     source = callee.get_source() if hasattr(callee, "get_source") else callee.source
-    if source is not None or not _holds_state(callee.fn) or not _guards.can_pin(tx):
+    if source is not None or not _holds_state(callee.fn) or not variables.can_pin(tx):
         return stock(*args, **kwargs)
     activity.fired(PATCH.id)
     named = torch._dynamo.variables.UserFunctionVariable(callee.fn, source=variables.pin(tx, callee.fn))
@@ -44,7 +42,7 @@ def _announce_rebinding(tx: Tracer, function: Variable) -> None:
     """2.5 learns of a `nonlocal` store by restarting, but each restart renames a pinned function."""
     if (rebound := getattr(tx.output.root_tx, "mutated_closure_cell_contents", None)) is not None:
         code = function.fn.__code__
-        stored = {step.argval for step in frames.instructions(code) if step.opname == "STORE_DEREF"}
+        stored = {step.argval for step in instructions.of(code) if step.opname == "STORE_DEREF"}
         cells = [index for index, name in enumerate(code.co_freevars) if name in stored]
         rebound.update(f"{function.source.name()}.__closure__[{index}].cell_contents" for index in cells)
 

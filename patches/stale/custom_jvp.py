@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -27,7 +27,7 @@ def _stock_fails(tx: Tracer, operands: list[Variable]) -> bool:
         return True
     # Under grad stock breaks the graph, which is right where breaks are allowed.
     tensors = (o for o in operands if isinstance(o, torch._dynamo.variables.TensorVariable))
-    return tx.output.root_tx.one_graph and torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    return tracing.is_one_graph(tx) and torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
 
 
 def _apply(stock: Any, function: Variable, args: Any, kwargs: Any) -> Variable:

@@ -8,13 +8,11 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import frames, variables
+from dynamo_polyfills.hooks import frames, guards, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
-
-from . import _guards
 
 _FUNCTION_IN = {classmethod: "__func__", property: "fget"}
 
@@ -22,7 +20,7 @@ _FUNCTION_IN = {classmethod: "__func__", property: "fget"}
 def _guard_inlined(stock: Any, callee: Variable, args: Any, kwargs: Any) -> Any:
     tx, operands, _ = args
     function = callee.fn
-    if inspect.isfunction(function) and _guards.can_pin(tx):
+    if inspect.isfunction(function) and variables.can_pin(tx):
         if function.__name__ == "forward" or not frames.is_library(function.__globals__.get("__name__")):
             _guard(tx, callee, operands[0] if operands and operands[0].is_realized() else None)
     return stock(*args, **kwargs)
@@ -51,12 +49,12 @@ def _guard_code(tx: Tracer, holder: Any, path: list[str]) -> None:
     source = variables.pin(tx, holder)
     for name in (*path, "__code__"):
         source = torch._dynamo.source.AttrSource(source, name)
-    _guards.install(source, "ID_MATCH")
+    guards.install(source, "ID_MATCH")
 
 
 def _guard_not_hidden(instance: Variable, name: str) -> None:
     if instance.source is not None and name not in getattr(instance.value, "__dict__", (name,)):
-        _guards.absent_from_instance(instance.source, instance.value, name)
+        guards.absent_from_instance(instance.source, instance.value, name)
 
 
 def apply() -> Iterator[Undo]:

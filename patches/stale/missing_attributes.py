@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
+from dynamo_polyfills.hooks import guards
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
-
-from . import _guards
 
 
 def _guard_on_failure(stock: Any, holder: Variable, args: Any, kwargs: Any) -> Variable:
@@ -27,7 +26,7 @@ def _guard_on_failure(stock: Any, holder: Variable, args: Any, kwargs: Any) -> V
             and is_plain
             and isinstance(kind.__getattribute__, type(object.__init__))
         ):
-            _guards.presence_of(holder.source, name)
+            guards.presence_of(holder.source, name)
         raise
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import guards, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
 
-from . import _guards, _module_tree
+from . import _module_tree
 
 
 def _guard_emptiness(stock: Any, builder: Any, args: Any, kwargs: Any) -> None:
@@ -30,7 +30,7 @@ def _guard_global_tables(stock: Any, module: Variable, args: Any, kwargs: Any) -
     tx = args[0] if args else kwargs["tx"]
     for table in ("forward_pre", "forward", "backward_pre", "backward"):
         source = variables.module_source(tx, "torch.nn.modules.module", f"_global_{table}_hooks")
-        _guards.install(source, "SEQUENCE_LENGTH")
+        guards.install(source, "SEQUENCE_LENGTH")
     return stock(*args, **kwargs)
 
 

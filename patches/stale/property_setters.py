@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import frames, variables
+from dynamo_polyfills.hooks import tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -35,17 +35,17 @@ def _assign(tx: Tracer, target: Variable, name: Variable, value: Variable) -> Va
     try:
         variables.inline(tx, function, operands)
     except torch._dynamo.exc.Unsupported as error:
-        if not tx.output.root_tx.one_graph:
+        if not tracing.is_one_graph(tx):
             raise
         # Stock's late call of the setter is right as long as the region does not look at the outcome.
         error.remove_from_stats()
         _untraceable(tx).add(function)
-        frames.trace_again(tx, "a setter cannot be traced")
+        tracing.start_again(tx, "a setter cannot be traced")
     return variables.constant(None)
 
 
 def _untraceable(tx: Tracer) -> set[Any]:
-    return frames.memory(tx).setdefault("untraceable setters", set())
+    return tracing.memory(tx).setdefault("untraceable setters", set())
 
 
 def _setattr(stock: Any, target: Variable, args: Any, kwargs: Any) -> Variable:
@@ -67,7 +67,7 @@ def _super_setattr(stock: Any, parent: Variable, args: Any, kwargs: Any) -> Vari
 def _load(stock: Any, effects: Any, args: Any, kwargs: Any) -> Variable:
     if len(args) >= 2 and isinstance(args[0], torch._dynamo.variables.UserDefinedObjectVariable):
         descriptor = inspect.getattr_static(type(args[0].value), args[1], None)
-        tx = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+        tx = tracing.current()
         if type(descriptor) is property and descriptor.fset in _untraceable(tx):
             variables.decline(f"`{args[1]}` is read after a setter that cannot be traced. Set it outside")
     return stock(*args, **kwargs)

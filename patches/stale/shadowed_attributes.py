@@ -8,21 +8,22 @@ from typing import Any
 
 import torch
 
+from dynamo_polyfills.hooks import guards, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
 
-from . import _guards, _module_tree
+from . import _module_tree
 
 
 def _guard_fallback(stock: Any, module: Variable, args: Any, kwargs: Any) -> Variable:
     tx, name = args
     if module.source is not None and name not in vars(module.value):
-        if _guards.can_pin(tx):
-            torch._dynamo.guards.install_guard(module.source.make_guard(_not_hidden(name)))
+        if variables.can_pin(tx):
+            guards.custom(module.source, _not_hidden(name))
         else:  # Only stock's kinds of guard can be saved.
-            _guards.absent_from_instance(module.source, module.value, name)
+            guards.absent_from_instance(module.source, module.value, name)
     return stock(*args, **kwargs)
 
 

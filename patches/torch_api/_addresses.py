@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls, tensors, variables
+from dynamo_polyfills.hooks import calls, guards, tensors, variables
 from dynamo_polyfills.hooks.attributes import put
+from dynamo_polyfills.hooks.stand_ins import StandIn
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
 
-from ._stand_in import StandIn
 from .addresses import QUESTIONS
 from .storage_size import storage_size
 
@@ -68,7 +68,7 @@ class Address(StandIn):
             return _address(tensor, offset) % modulus
 
         if self.origin is not None:
-            return boundary.guard(tx, address_remainder, self.origin)
+            return guards.answer(tx, address_remainder, self.origin)
         if _ALLOCATOR_ALIGNMENT % modulus:
             variables.decline(f"a new tensor is known to be aligned to {_ALLOCATOR_ALIGNMENT} bytes only")
         return offset % modulus
@@ -80,7 +80,7 @@ class Address(StandIn):
             return _address(first, offsets[0]) == _address(second, offsets[1])
 
         if self.origin is not None and other.origin is not None:
-            return boundary.guard(tx, same_address, self.origin, other.origin)
+            return guards.answer(tx, same_address, self.origin, other.origin)
         return tensors.share_storage(self.fake, other.fake) and self.offset == other.offset
 
 
@@ -103,7 +103,7 @@ class Storage(StandIn):
         size = (
             storage_size(fake)
             if node is None
-            else boundary.guard(tx, storage_size, node.meta["grapharg"].source)
+            else guards.answer(tx, storage_size, node.meta["grapharg"].source)
         )
         return variables.constant(int(size))
 
@@ -117,7 +117,7 @@ def _about_an_input(call: calls.Call) -> Variable | None:
     if any(arg.source is None or variables.example(arg)._version for arg in call.args):
         variables.decline(f"{call.function}() is known for unchanged inputs only. Ask outside the region")
     sources = [arg.source for arg in call.args]
-    return variables.constant(boundary.guard(call.tx, getattr(torch.Tensor, call.function), *sources))
+    return variables.constant(guards.answer(call.tx, getattr(torch.Tensor, call.function), *sources))
 
 
 def _arithmetic(call: calls.Call) -> Variable | None:

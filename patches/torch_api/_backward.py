@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch.utils.hooks import BackwardHook, RemovableHandle
 
-from dynamo_polyfills.hooks import boundary, calls, tensors, variables
+from dynamo_polyfills.hooks import boundary, calls, tensors, tracing, variables
+from dynamo_polyfills.hooks.stand_ins import StandIn
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._leaves import Made
 from ._operators import carrier, define, emit_opaque, load, unload
-from ._stand_in import StandIn
 
 Gradients = Sequence["torch.Tensor | None"]
 
@@ -72,20 +72,20 @@ class _Gate(torch.autograd.Function):
     """Collects the gradients of a module's inputs, or of its outputs."""
 
     @staticmethod
-    def forward(ctx: Any, hook: torch.Tensor, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, hook: torch.Tensor, at_inputs: bool, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.hook = hook
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(at_inputs)  # Eager gives zeros for an unused input, None for an output.
         results = tuple(value.view_as(value) for value in values)
         ctx.mark_non_differentiable(*(r for r, v in zip(results, values, strict=True) if not v.requires_grad))
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
-        return None, *_through(ctx.hook, grads)
+        return None, None, *_through(ctx.hook, grads)
 
 
-def gate(hook: torch.Tensor, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return _Gate.apply(hook, *values)
+def gate(hook: torch.Tensor, at_inputs: bool, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return _Gate.apply(hook, at_inputs, *values)
 
 
 def _new_carrier(tx: Tracer) -> Variable:
@@ -149,7 +149,7 @@ def register_hook(call: calls.Call) -> Variable | None:
     if tensor.source is not None or not variables.example(tensor).requires_grad:
         return None
     node = tensors.input_node(tx, tensor)
-    if node and node not in boundary.state(tx, Made).nodes:  # The hook has to stay on it after this call.
+    if node and node not in tracing.notes(tx, Made).nodes:  # The hook has to stay on it after this call.
         return tx.output.input_source_to_var[node.meta["grapharg"].source].call_method(
             tx, call.function, [function], {}
         )
@@ -243,13 +243,13 @@ class ModuleHooks(StandIn):
     def as_python_constant(self) -> Any:
         return self  # `Module.__call__` tests its truth, which older releases can do for constants only.
 
-    def _gated(self, tx: Tracer, values: Variable) -> Variable:
+    def _gated(self, tx: Tracer, values: Variable, at_inputs: bool = False) -> Variable:
         items = [item.realize() for item in values.items]
         places = tuple(place for place, item in enumerate(items) if tensors.is_tensor(item))
         hook = variables.constant(None)
         if torch.is_grad_enabled() and any(variables.example(items[place]).requires_grad for place in places):
             hook = _new_carrier(tx)
-            gated = emit_opaque(tx, gate, hook, *(items[place] for place in places))
+            gated = emit_opaque(tx, gate, hook, variables.constant(at_inputs), *(items[place] for place in places))
             for place, item in zip(places, gated.items, strict=True):
                 items[place] = item
                 _check_outputs(tx, item)
@@ -261,7 +261,7 @@ class ModuleHooks(StandIn):
         return values
 
     def do_setup_input_hook(self, tx: Tracer, args: Variable) -> Variable:
-        return self._gated(tx, args)
+        return self._gated(tx, args, at_inputs=True)
 
     def do_setup_output_hook(self, tx: Tracer, result: Variable) -> Variable:
         if issubclass(result.python_type(), tuple):

@@ -13,12 +13,10 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls, tensors, variables
+from dynamo_polyfills.hooks import boundary, calls, fixes, tensors, tracing, variables
 from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
-
-from . import _fixes
 
 OUTLIVES = "a leaf made inside the region outlives it"
 _OF_A_LEAF = {"grad": None, "grad_fn": None, "is_leaf": True}
@@ -67,7 +65,7 @@ def make(tx: Tracer, value: Variable, *, requires_grad: bool = True, parameter: 
     fake = variables.example(value)
     if requires_grad and not (fake.is_floating_point() or fake.is_complex()):
         variables.throw(tx, RuntimeError, "only Tensors of floating point dtype can require gradients")
-    if _fixes.active(as_inputs):
+    if fixes.active(as_inputs):
         with tx.fake_mode:
             layout = [tuple(map(int, numbers)) for numbers in (fake.shape, torch.empty_like(fake).stride())]
         leaf = _input(tx, *layout, fake.dtype, fake.device, requires_grad, parameter)
@@ -79,7 +77,7 @@ def make(tx: Tracer, value: Variable, *, requires_grad: bool = True, parameter: 
         leaf = variables.emit(tx, torch.clone, [variables.emit(tx, torch.detach, [value])])
     if parameter:
         leaf.class_type = torch.nn.Parameter
-    boundary.state(tx, Made).nodes.add(leaf.as_proxy().node)
+    tracing.notes(tx, Made).nodes.add(leaf.as_proxy().node)
     _check_later(tx, leaf, fake)
     return leaf
 
@@ -199,7 +197,7 @@ def _legacy_variable(data: torch.Tensor, requires_grad: bool = False) -> torch.T
 
 def _attribute(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable:
     tx, name = args
-    if name in _OF_A_LEAF and tensor.as_proxy().node in boundary.state(tx, Made).nodes:
+    if name in _OF_A_LEAF and tensor.as_proxy().node in tracing.notes(tx, Made).nodes:
         return variables.constant(_OF_A_LEAF[name])
     return stock(*args, **kwargs)
 

@@ -9,12 +9,11 @@ import torch
 from torch.nn.utils import rnn
 
 from dynamo_polyfills import releases
-from dynamo_polyfills.hooks import boundary, calls, variables
+from dynamo_polyfills.hooks import calls, fixes, tracing, variables
 from dynamo_polyfills.hooks.attributes import shared
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Undo
 
-from . import _fixes
 from ._operators import define
 
 
@@ -119,13 +118,13 @@ class _Batches(dict):
 
 
 def _note(call: calls.Call) -> Variable:
-    boundary.state(call.tx, _Batches)[call.args[0].as_proxy().node] = call.args[1]
+    tracing.notes(call.tx, _Batches)[call.args[0].as_proxy().node] = call.args[1]
     return variables.constant(None)
 
 
 @shared
 def install() -> Iterator[Undo]:
-    yield _fixes.data_dependent_sizes()
+    yield fixes.data_dependent_sizes()
     yield calls.redirect(rnn.pack_padded_sequence, _pack_padded)
     yield calls.redirect(rnn.pack_sequence, _pack_sequence)
     yield calls.redirect(rnn.pad_packed_sequence, _pad_packed)
@@ -133,5 +132,5 @@ def install() -> Iterator[Undo]:
     yield calls.intercept(_assemble, _named_tuple)
     yield calls.intercept(_note_batch, _note)
     yield calls.intercept(
-        _noted_batch, lambda call: boundary.state(call.tx, _Batches).get(call.args[0].as_proxy().node)
+        _noted_batch, lambda call: tracing.notes(call.tx, _Batches).get(call.args[0].as_proxy().node)
     )

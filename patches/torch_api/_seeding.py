@@ -14,7 +14,7 @@ from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
 
 from . import _streams
-from ._stand_in import Block
+from ._block import Block
 
 
 def _cpu(tx: Tracer) -> _streams.Generator:

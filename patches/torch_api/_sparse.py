@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls, objects, tensors, variables
+from dynamo_polyfills.hooks import boundary, calls, guards, tensors, variables
 from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.hooks.stand_ins import StandIn
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
 
 from ._operators import carrier, define, unload
-from ._stand_in import StandIn
 
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
@@ -98,10 +98,10 @@ def _build(stock: Any, builder: Any, args: Any, kwargs: Any) -> Variable:
         return stock(*args, **kwargs)
     if value.requires_grad or value.dim() != 2 or value.is_complex():
         variables.decline("a sparse tensor must be a real matrix that does not require grad")
-    objects.guard(source, "TYPE_MATCH")
+    guards.install(source, "TYPE_MATCH")
     real = torch._dynamo.variables.UserDefinedObjectVariable(object(), source=source)
     carried = boundary.before(tx, carrier, real, example=carrier(value))
-    return Sparse(boundary.guard(tx, _facts, source), carried, source=source)
+    return Sparse(guards.answer(tx, _facts, source), carried, source=source)
 
 
 def _mm(call: calls.Call) -> Variable | None:

@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls, objects, tensors, variables
+from dynamo_polyfills.hooks import boundary, calls, fixes, guards, tensors, tracing, variables
 from dynamo_polyfills.hooks.attributes import put, shared, wrap
+from dynamo_polyfills.hooks.stand_ins import StandIn
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
 
-from . import _draws, _fixes, seeding
-from ._stand_in import StandIn
+from . import _draws, seeding
 
 _WHAT = "a change to a random generator"
 
@@ -89,9 +89,9 @@ class Streams:
 
 def default(tx: Tracer, device: Any) -> Stream:
     """The stream of a device's default generator."""
-    if not _fixes.active(seeding.changes):
+    if not fixes.active(seeding.changes):
         variables.decline(f"{seeding.DEFAULT_GENERATOR}, which needs the patch torch_api.seeding")
-    streams, device = boundary.state(tx, Streams), _draws.indexed(device)
+    streams, device = tracing.notes(tx, Streams), _draws.indexed(device)
     if device not in streams.defaults:
         name = variables.constant(str(device))
         stream = streams.defaults[device] = Stream(
@@ -109,7 +109,7 @@ def default(tx: Tracer, device: Any) -> Stream:
 def seed_all(tx: Tracer, function: Callable[[int], Any], device_type: str | None, seed: Variable) -> None:
     """`function` seeds all devices of a type, or of any type. It runs too, for those the graph skips."""
     boundary.require_top_level(tx, _WHAT)
-    streams = boundary.state(tx, Streams)
+    streams = tracing.notes(tx, Streams)
     boundary.after(tx, function, seed)
     if device_type is None:
         streams.seeds.clear()
@@ -173,17 +173,17 @@ class Generator(StandIn):
 
     def do_initial_seed(self, tx: Tracer) -> Variable:
         if self.stream.seed is None:
-            return variables.constant(boundary.guard(tx, torch.Generator.initial_seed, self.source))
+            return variables.constant(guards.answer(tx, torch.Generator.initial_seed, self.source))
         if self.stream.seed.python_type() is not int:
             variables.decline("the seed is not known after set_state. Read it outside the compiled region")
         return self.stream.seed
 
 
 def existing(tx: Tracer, real: torch.Generator, source: Any) -> Generator:
-    streams = boundary.state(tx, Streams)
-    objects.guard(source, "TYPE_MATCH")
+    streams = tracing.notes(tx, Streams)
+    guards.install(source, "TYPE_MATCH")
     streams.sources.append(source)
-    boundary.guard(tx, _roles, *reversed(streams.sources))
+    guards.answer(tx, _roles, *reversed(streams.sources))
     if id(real) not in streams.given:
         own = torch._dynamo.variables.UserDefinedObjectVariable(real, source=source)
         streams.given[id(real)] = (
@@ -218,7 +218,7 @@ def _construct(call: calls.Call) -> Variable | None:
 def _thread(tx: Tracer, node: torch.fx.Node, stock: Callable[[], Variable]) -> Variable:
     """Make a node that draws random numbers take its generator's state and return the next one."""
     markers = [other for other in node.all_input_nodes if other.target is _generator]
-    if not markers and (not _fixes.active(seeding.changes) or _is_ours(node)):
+    if not markers and (not fixes.active(seeding.changes) or _is_ours(node)):
         return stock()
     # `generator=None` would pick an overload that takes no symbolic sizes.
     node.kwargs = {key: value for key, value in node.kwargs.items() if not any(value is m for m in markers)}

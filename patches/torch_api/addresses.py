@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from dynamo_polyfills.hooks import retry
+from dynamo_polyfills.hooks import fixes, retry
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
-
-from . import _fixes
 
 QUESTIONS = ("is_pinned", "is_shared", "is_set_to")
 
@@ -30,7 +28,7 @@ def _concerned(failure: retry.Failure) -> bool:
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(_concerned, "guarding on what is asked about addresses", changes)
+    yield fixes.when(_concerned, "guarding on what is asked about addresses", changes)
 
 
 def probe() -> None:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import torch
 from torch.autograd import functional
 
-from dynamo_polyfills.hooks import calls, retry
+from dynamo_polyfills.hooks import calls, fixes, retry
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _fixes, autograd_grad
+from . import autograd_grad
 
 
 def changes() -> Iterator[Undo]:
@@ -28,7 +28,7 @@ def _concerned(failure: retry.Failure) -> bool:
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(_concerned, "tracing into torch.autograd.functional", changes)
+    yield fixes.when(_concerned, "tracing into torch.autograd.functional", changes)
 
 
 def probe() -> None:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls, tensors, variables
+from dynamo_polyfills.hooks import boundary, calls, fixes, guards, tensors, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _fixes, _leaves, _operators
+from . import _leaves, _operators
 
 
 def gradient(*args: Any, **kwargs: Any) -> tuple[torch.Tensor | None, ...]:
@@ -57,7 +57,7 @@ def _check(tx: Tracer, outputs: list[torch.fx.Node], wanted: list[torch.fx.Node]
         variables.decline(
             "autograd.grad cannot follow a checkpoint, branch, autograd.Function, RNN or hook in one graph"
         )
-    made = boundary.state(tx, _leaves.Made).nodes
+    made = tracing.notes(tx, _leaves.Made).nodes
     sources = {
         node: node.meta["grapharg"].source
         for node in tensors.graph_inputs(tx)
@@ -73,12 +73,12 @@ def _check(tx: Tracer, outputs: list[torch.fx.Node], wanted: list[torch.fx.Node]
     ]
     # An input with a history may lead back to another input, along a path that the graph does not hold.
     others = [sources[node] for node in used if [node] != outside]
-    if others and not boundary.guard(tx, _are_leaves, *others):
+    if others and not guards.answer(tx, _are_leaves, *others):
         variables.decline(
             "autograd.grad may have to go through operations from before the compiled region. "
             "Compile those too, or differentiate with respect to x.detach().requires_grad_()"
         )
-    if any(boundary.guard(tx, _has_hooks, sources[node]) for node in {*used, *outside}):
+    if any(guards.answer(tx, _has_hooks, sources[node]) for node in {*used, *outside}):
         variables.decline("autograd.grad would skip the hooks of an input. Remove them")
 
 
@@ -110,8 +110,8 @@ def changes() -> Iterator[Undo]:
 
 
 def apply() -> Iterator[Undo]:
-    concerned = _fixes.mentioning("autograd.grad", "function grad in file", "function `grad` in file")
-    yield _fixes.when(concerned, "putting autograd.grad into the graph", changes)
+    concerned = fixes.mentioning("autograd.grad", "function grad in file", "function `grad` in file")
+    yield fixes.when(concerned, "putting autograd.grad into the graph", changes)
 
 
 def probe() -> None:

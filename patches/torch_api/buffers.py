@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from dynamo_polyfills.hooks import boundary, retry, tensors, variables
+from dynamo_polyfills.hooks import fixes, guards, retry, tensors, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 
 def _attribute(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable:
@@ -22,7 +20,7 @@ def _attribute(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable
     if name == "persistent" and tensor.source is None:
         if node := tensors.input_node(tx, tensor):
             source = torch._dynamo.source.AttrSource(node.meta["grapharg"].source, name)
-            return variables.build(tx, boundary.real(tx, source), source)
+            return variables.build(tx, guards.value_at(tx, source), source)
         if name in vars(variables.example(tensor)):  # The region has called nn.Buffer.
             return variables.constant(variables.example(tensor).persistent)
     return stock(*args, **kwargs)
@@ -38,7 +36,7 @@ def _concerned(failure: retry.Failure) -> bool:
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(_concerned, "reading `persistent` from the original buffer", changes)
+    yield fixes.when(_concerned, "reading `persistent` from the original buffer", changes)
 
 
 class _Table(nn.Module):

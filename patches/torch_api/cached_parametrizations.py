@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrizations, parametrize
 
-from dynamo_polyfills.hooks import boundary, calls
+from dynamo_polyfills.hooks import boundary, calls, fixes, tracing
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 
 class _Cache:
@@ -24,7 +22,7 @@ class _Cache:
 
 def _start(tx: Tracer) -> Callable[[], None]:
     boundary.require_top_level(tx, "parametrize.cached()")
-    cache = boundary.state(tx, _Cache)
+    cache = tracing.notes(tx, _Cache)
     cache.depth += 1
 
     def finish() -> None:
@@ -36,7 +34,7 @@ def _start(tx: Tracer) -> Callable[[], None]:
 
 
 def _compute(call: calls.Call) -> Variable | None:
-    cache = boundary.state(call.tx, _Cache)
+    cache = tracing.notes(call.tx, _Cache)
     if not cache.depth:
         return None
     boundary.require_top_level(call.tx, "a cached parametrization")
@@ -47,16 +45,14 @@ def _compute(call: calls.Call) -> Variable | None:
 
 
 def changes() -> Iterator[Undo]:
-    from ._stand_in import Block
+    from ._block import Block
 
     yield calls.intercept(parametrize.cached, lambda call: Block(_start))
     yield calls.intercept(parametrize.ParametrizationList.forward, _compute)
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(
-        _fixes.mentioning("function cached in"), "caching parametrizations in the trace", changes
-    )
+    yield fixes.when(fixes.mentioning("function cached in"), "caching parametrizations in the trace", changes)
 
 
 def probe() -> None:

@@ -13,12 +13,10 @@ import torch
 from torch import nn
 from torch.nn.modules import transformer
 
-from dynamo_polyfills.hooks import calls, retry, tensors, variables
+from dynamo_polyfills.hooks import calls, fixes, retry, tensors, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 
 def _has_stock_layers(stack: Any) -> bool:
@@ -49,7 +47,7 @@ def _concerned(failure: retry.Failure) -> bool:
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(_concerned, "applying the mask without asking whether it is causal", changes)
+    yield fixes.when(_concerned, "applying the mask without asking whether it is causal", changes)
 
 
 def probe() -> None:

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dynamo_polyfills.hooks import calls, retry, variables
+from dynamo_polyfills.hooks import calls, fixes, retry, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 
 def _is_cumulative(self: Any, input: torch.Tensor) -> bool:
@@ -48,11 +46,11 @@ def changes() -> Iterator[Undo]:
 
 
 def _concerned(failure: retry.Failure) -> bool:
-    return _fixes.inside(failure, "nn/modules/batchnorm.py", "forward")
+    return failure.is_inside("nn/modules/batchnorm.py", "forward")
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(_concerned, "averaging batch statistics with tensor operations", changes)
+    yield fixes.when(_concerned, "averaging batch statistics with tensor operations", changes)
 
 
 def probe() -> None:

@@ -6,21 +6,20 @@ from collections.abc import Iterator
 
 import torch
 
+from dynamo_polyfills.hooks import fixes
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _fixes
-
 
 def changes() -> Iterator[Undo]:
-    yield _fixes.data_dependent_sizes()
+    yield fixes.data_dependent_sizes()
 
 
 def apply() -> Iterator[Undo]:
-    concerned = _fixes.mentioning(
+    concerned = fixes.mentioning(
         "capture_dynamic_output_shape_ops", "capture_scalar_outputs", "dynamic shape operator", "Tensor.item"
     )
-    yield _fixes.when(concerned, "capturing sizes and numbers that depend on data", changes)
+    yield fixes.when(concerned, "capturing sizes and numbers that depend on data", changes)
 
 
 def probe() -> None:

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 from torch.distributions import constraints, distribution, utils
 
-from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks import calls, fixes, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 
 def _is_dependent(constraint: Any) -> bool:
@@ -40,7 +38,7 @@ def changes() -> Iterator[Undo]:
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(_fixes.mentioning("is_dependent"), "tracing the checks of a distribution", changes)
+    yield fixes.when(fixes.mentioning("is_dependent"), "tracing the checks of a distribution", changes)
 
 
 def probe() -> None:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
+from dynamo_polyfills.hooks import fixes
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
-
-from . import _fixes
 
 
 def changes() -> Iterator[Undo]:
@@ -19,8 +18,8 @@ def changes() -> Iterator[Undo]:
 
 
 def apply() -> Iterator[Undo]:
-    concerned = _fixes.mentioning("Variable(Generator)", "_C.Generator", "Generator.", "torch.Generator")
-    yield _fixes.when(concerned, "passing each generator's state through the graph", changes)
+    concerned = fixes.mentioning("Variable(Generator)", "_C.Generator", "Generator.", "torch.Generator")
+    yield fixes.when(concerned, "passing each generator's state through the graph", changes)
 
 
 def probe() -> None:

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, retry, tensors
+from dynamo_polyfills.hooks import boundary, fixes, retry, tensors
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
-
-from . import _fixes
 
 
 def changes() -> Iterator[Undo]:
@@ -26,7 +24,7 @@ def _concerned(failure: retry.Failure) -> bool:
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(_concerned, "calling tensor hooks from the backward graph", changes)
+    yield fixes.when(_concerned, "calling tensor hooks from the backward graph", changes)
 
 
 def probe() -> None:

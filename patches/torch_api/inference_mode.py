@@ -8,12 +8,10 @@ from collections.abc import Iterator
 import torch
 from torch.autograd import grad_mode
 
-from dynamo_polyfills.hooks import boundary, calls, queries, tensors, variables
+from dynamo_polyfills.hooks import calls, fixes, guards, queries, tensors, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
-
-from . import _fixes
 
 
 def _nodes(tx: Tracer) -> list[torch.fx.Node]:
@@ -43,7 +41,7 @@ def _is_inference(outer: bool, call: calls.Call) -> Variable:
     nodes = _nodes(tx)
     first = next(n for n in nodes if tensors.share_storage(fake, n.meta.get("example_value")))
     if "grapharg" in first.meta:
-        return variables.constant(boundary.guard(tx, torch.is_inference, first.meta["grapharg"].source))
+        return variables.constant(guards.answer(tx, torch.is_inference, first.meta["grapharg"].source))
     if first.op not in ("call_function", "call_method"):
         variables.decline("the origin of this tensor is unknown. Call is_inference() outside the region")
     return _mode_after(tx, outer, nodes[: nodes.index(first)])
@@ -59,7 +57,7 @@ def changes() -> Iterator[Undo]:
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(_fixes.mentioning("is_inference"), "guarding on inference mode", changes)
+    yield fixes.when(fixes.mentioning("is_inference"), "guarding on inference mode", changes)
 
 
 def probe() -> None:

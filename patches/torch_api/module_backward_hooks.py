@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls
+from dynamo_polyfills.hooks import boundary, calls, fixes
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 
 def changes() -> Iterator[Undo]:
@@ -21,8 +19,8 @@ def changes() -> Iterator[Undo]:
 
 
 def apply() -> Iterator[Undo]:
-    concerned = _fixes.mentioning("-level backwards hooks")
-    yield _fixes.when(concerned, "calling module hooks from the backward graph", changes)
+    concerned = fixes.mentioning("-level backwards hooks")
+    yield fixes.when(concerned, "calling module hooks from the backward graph", changes)
 
 
 def probe() -> None:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from dynamo_polyfills.hooks import boundary, calls, retry, tensors, variables
+from dynamo_polyfills.hooks import calls, fixes, retry, tensors, tracing, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _fixes, _leaves
+from . import _leaves
 
 
 def _apply(self: nn.Module, fn: Callable[[Any], Any], recurse: bool = True) -> nn.Module:
@@ -39,7 +39,7 @@ def _differs(old: torch.Tensor, new: torch.Tensor, is_parameter: bool) -> bool:
 def _trace_differs(call: calls.Call) -> Variable:
     old, new, is_parameter = call.args
     differs = variables.example(old) is not variables.example(new)
-    made = boundary.state(call.tx, _leaves.Made).nodes
+    made = tracing.notes(call.tx, _leaves.Made).nodes
     if differs and is_parameter.as_python_constant() and old.as_proxy().node not in made:
         variables.decline("this would convert the module's parameters. Convert it before the compiled call")
     return variables.constant(differs)
@@ -62,13 +62,13 @@ def changes() -> Iterator[Undo]:
 
 
 def _concerned(failure: retry.Failure) -> bool:
-    return _fixes.inside(
-        failure, "nn/modules/module.py", "to", "_apply", "float", "double", "half", "bfloat16", "cpu", "cuda"
+    return failure.is_inside(
+        "nn/modules/module.py", "to", "_apply", "float", "double", "half", "bfloat16", "cpu", "cuda"
     )
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(_concerned, "leaving alone the parameters that need no conversion", changes)
+    yield fixes.when(_concerned, "leaving alone the parameters that need no conversion", changes)
 
 
 def probe() -> None:

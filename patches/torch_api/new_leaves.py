@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import torch
 
+from dynamo_polyfills.hooks import fixes
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _fixes, _leaves
+from . import _leaves
 
 
 def changes() -> Iterator[Undo]:
@@ -17,7 +18,7 @@ def changes() -> Iterator[Undo]:
 
 
 def apply() -> Iterator[Undo]:
-    concerned = _fixes.mentioning(
+    concerned = fixes.mentioning(
         "requires_grad_",
         "requires_grad=True` ",
         "with requires_grad=True",
@@ -27,9 +28,9 @@ def apply() -> Iterator[Undo]:
         "mutating requires_grad",
         "_LegacyVariableBase",
     )
-    yield _fixes.when(concerned, "making new leaves depend on a graph input", changes)
-    yield _fixes.when(
-        _fixes.mentioning(_leaves.OUTLIVES), "allocating them before the graph", _leaves.as_inputs
+    yield fixes.when(concerned, "making new leaves depend on a graph input", changes)
+    yield fixes.when(
+        fixes.mentioning(_leaves.OUTLIVES), "allocating them before the graph", _leaves.as_inputs
     )
 
 

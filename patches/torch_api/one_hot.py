@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks import calls, fixes, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 
 def _inferred(ids: torch.Tensor) -> torch.Tensor:
@@ -35,12 +33,12 @@ def _one_hot(call: calls.Call) -> Variable | None:
 
 
 def changes() -> Iterator[Undo]:
-    yield _fixes.data_dependent_sizes()
+    yield fixes.data_dependent_sizes()
     yield calls.intercept(functional.one_hot, _one_hot)
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(_fixes.mentioning("one_hot"), "reading the class count from the data", changes)
+    yield fixes.when(fixes.mentioning("one_hot"), "reading the class count from the data", changes)
 
 
 def probe() -> None:

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch.nn.utils import rnn
 
+from dynamo_polyfills.hooks import fixes
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 
 def changes() -> Iterator[Undo]:
@@ -20,8 +19,8 @@ def changes() -> Iterator[Undo]:
 
 
 def apply() -> Iterator[Undo]:
-    concerned = _fixes.mentioning("pack_padded_sequence", "pad_packed_sequence", "PackedSequence")
-    yield _fixes.when(lambda f: concerned(f) and not f.export, "packing sequences by a gather", changes)
+    concerned = fixes.mentioning("pack_padded_sequence", "pad_packed_sequence", "PackedSequence")
+    yield fixes.when(lambda f: concerned(f) and not f.export, "packing sequences by a gather", changes)
 
 
 def probe() -> None:

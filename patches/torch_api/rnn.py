@@ -7,15 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from dynamo_polyfills.hooks import calls, retry, variables
+from dynamo_polyfills.hooks import calls, fixes, retry, variables
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _fixes
-
 
 def _stock_operators() -> Iterator[Undo]:
-    yield _fixes.setting(allow_rnn=True)
+    yield fixes.setting(allow_rnn=True)
     # It moves the weights into one block of memory and changes no value.
     yield calls.intercept(nn.RNNBase.flatten_parameters, lambda call: variables.constant(None))
 
@@ -36,8 +34,8 @@ def _concerned(failure: retry.Failure) -> bool:
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(lambda f: _concerned(f) and not f.export, "calling eager's recurrent kernels", changes)
-    yield _fixes.when(lambda f: _concerned(f) and f.export, "turning on allow_rnn", _stock_operators)
+    yield fixes.when(lambda f: _concerned(f) and not f.export, "calling eager's recurrent kernels", changes)
+    yield fixes.when(lambda f: _concerned(f) and f.export, "turning on allow_rnn", _stock_operators)
 
 
 def probe() -> None:

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks import calls, fixes, variables
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 DEFAULT_GENERATOR = "this is a default generator"
 
@@ -23,19 +21,19 @@ def changes() -> Iterator[Undo]:
 
 def _keep_out_of_the_graph(call: calls.Call) -> None:
     """Most releases put CUDA's seeding into the graph, where it runs while compiling and never again."""
-    if torch.cuda.is_available() and not _fixes.active(changes) and not variables.is_export(call.tx):
+    if torch.cuda.is_available() and not fixes.active(changes) and not variables.is_export(call.tx):
         variables.decline(f"torch.cuda.{call.function.__name__} has to run on every call")
 
 
 def apply() -> Iterator[Undo]:
     yield calls.intercept(torch.cuda.manual_seed, _keep_out_of_the_graph)
     yield calls.intercept(torch.cuda.manual_seed_all, _keep_out_of_the_graph)
-    concerned = _fixes.mentioning("manual_seed", "_rng_state", "fork_rng", "initial_seed", DEFAULT_GENERATOR)
+    concerned = fixes.mentioning("manual_seed", "_rng_state", "fork_rng", "initial_seed", DEFAULT_GENERATOR)
     # A generator's own methods have the same names, and need the default generators left alone.
-    own = _fixes.mentioning("Variable(Generator)", "_C.Generator", "Generator.")
-    yield _fixes.when(
+    own = fixes.mentioning("Variable(Generator)", "_C.Generator", "Generator.")
+    yield fixes.when(
         lambda failure: (
-            (concerned(failure) and not own(failure)) or _fixes.inside(failure, "torch/random.py", "fork_rng")
+            (concerned(failure) and not own(failure)) or failure.is_inside("torch/random.py", "fork_rng")
         ),
         "passing the default generators' states through the graph",
         changes,

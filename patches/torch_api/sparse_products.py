@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
+from dynamo_polyfills.hooks import fixes
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 
 def changes() -> Iterator[Undo]:
@@ -19,8 +18,8 @@ def changes() -> Iterator[Undo]:
 
 
 def apply() -> Iterator[Undo]:
-    concerned = _fixes.mentioning("sparse Tensor")
-    yield _fixes.when(
+    concerned = fixes.mentioning("sparse Tensor")
+    yield fixes.when(
         lambda f: concerned(f) and not f.export, "keeping sparse matrices outside the graph", changes
     )
 

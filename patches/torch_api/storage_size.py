@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import boundary, tensors, variables
+from dynamo_polyfills.hooks import guards, tensors, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -28,7 +28,7 @@ def _call_method(stock: Any, storage: Variable, args: Any, kwargs: Any) -> Varia
             if not ours and tensors.share_storage(
                 node.meta["example_value"], variables.example(storage.from_tensor)
             ):
-                boundary.guard(args[0], storage_size, source)
+                guards.answer(args[0], storage_size, source)
                 activity.fired(PATCH.id)
     return result
 

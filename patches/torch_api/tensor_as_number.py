@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks import calls, retry, tensors, variables
+from dynamo_polyfills.hooks import calls, fixes, retry, tensors, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _fixes, _padding
+from . import _padding
 
 _READ = torch.ops.aten._local_scalar_dense.default
 
@@ -111,7 +111,7 @@ def _read_first(tx: Tracer, node: Node, stock: Callable[[], Variable]) -> Variab
 
 
 def changes() -> Iterator[Undo]:
-    yield _fixes.data_dependent_sizes()
+    yield fixes.data_dependent_sizes()
     yield tensors.intercept_nodes(_read_first)
     yield tensors.intercept_method("__setitem__", _assign)
     yield calls.intercept(torch.nn.functional.pad, _padding.pad)
@@ -127,9 +127,7 @@ def _concerned(failure: retry.Failure) -> bool:
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(
-        _concerned, "reading 0-d tensors before the operators that use them as numbers", changes
-    )
+    yield fixes.when(_concerned, "reading 0-d tensors before the operators that use them as numbers", changes)
 
 
 def probe() -> None:

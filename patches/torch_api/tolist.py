@@ -8,13 +8,11 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import releases
-from dynamo_polyfills.hooks import calls, tensors, variables
+from dynamo_polyfills.hooks import calls, fixes, tensors, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 _MOST = 1024
 
@@ -37,7 +35,7 @@ def _tolist(call: calls.Call) -> Variable | None:
 
 
 def changes() -> Iterator[Undo]:
-    yield _fixes.data_dependent_sizes()
+    yield fixes.data_dependent_sizes()
     if (2, 6) <= releases.current() <= (2, 8):
         # This pass only saves recompiles for float arguments, and here it fails on floats read from tensors.
         module = "torch._functorch._aot_autograd.jit_compile_runtime_wrappers"
@@ -46,8 +44,8 @@ def changes() -> Iterator[Undo]:
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(
-        _fixes.mentioning("tolist must be an integer", "tolist() with non-integer"),
+    yield fixes.when(
+        fixes.mentioning("tolist must be an integer", "tolist() with non-integer"),
         "reading the elements one by one",
         changes,
     )

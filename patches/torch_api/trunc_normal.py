@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import torch
 from torch.nn import init
 
-from dynamo_polyfills.hooks import calls, retry, variables
+from dynamo_polyfills.hooks import calls, fixes, retry, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from . import _fixes, _operators
+from . import _operators
 
 
 def _trunc_normal_(call: calls.Call) -> Variable:
@@ -37,11 +37,11 @@ def changes() -> Iterator[Undo]:
 
 
 def _concerned(failure: retry.Failure) -> bool:
-    return not failure.export and _fixes.inside(failure, "nn/init.py", "trunc_normal_")
+    return not failure.export and failure.is_inside("nn/init.py", "trunc_normal_")
 
 
 def apply() -> Iterator[Undo]:
-    yield _fixes.when(_concerned, "running trunc_normal_ as one operator", changes)
+    yield fixes.when(_concerned, "running trunc_normal_ as one operator", changes)
 
 
 def probe() -> None:

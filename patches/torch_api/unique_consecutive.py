@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, tensors, variables
+from dynamo_polyfills.hooks import calls, fixes, tensors, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
-
-from . import _fixes
 
 
 def _runs(
@@ -42,14 +40,14 @@ def _unique_consecutive(call: calls.Call) -> Variable | None:
 
 
 def changes() -> Iterator[Undo]:
-    yield _fixes.data_dependent_sizes()
+    yield fixes.data_dependent_sizes()
     yield calls.intercept(torch.unique_consecutive, _unique_consecutive)
     yield tensors.intercept_method("unique_consecutive", _unique_consecutive)
 
 
 def apply() -> Iterator[Undo]:
-    concerned = _fixes.mentioning("aten.unique_consecutive")
-    yield _fixes.when(concerned, "finding the runs with nonzero", changes)
+    concerned = fixes.mentioning("aten.unique_consecutive")
+    yield fixes.when(concerned, "finding the runs with nonzero", changes)
 
 
 def probe() -> None:

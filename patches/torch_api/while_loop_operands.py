@@ -10,11 +10,9 @@ from collections.abc import Iterator
 import torch
 
 from dynamo_polyfills import releases
-from dynamo_polyfills.hooks import calls, retry, tensors, variables
+from dynamo_polyfills.hooks import calls, fixes, retry, tensors, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
-
-from . import _fixes
 
 
 def _separate(call: calls.Call) -> Variable:
@@ -58,7 +56,7 @@ def apply() -> Iterator[Undo]:
     if releases.current() <= (2, 6):
         yield calls.intercept(torch.ops.higher_order.while_loop, _separate)
     else:
-        yield _fixes.when(_concerned, "copying the tensors that the loop carries", changes)
+        yield fixes.when(_concerned, "copying the tensors that the loop carries", changes)
 
 
 def probe() -> None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import retry, variables
+from dynamo_polyfills.hooks import guards, retry, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer
 
 from . import _slices, _variants
@@ -38,12 +35,7 @@ class Unknowable(Exception):
 
 
 def site(tx: Tracer) -> Site:
-    """The user's line, and not one in torch or the standard library that other calls pass through too."""
-    stack = []
-    while tx is not None:
-        stack.append(traceback.FrameSummary(tx.f_code.co_filename, tx.lineno, "", lookup_line=False))
-        tx = getattr(tx, "parent", None)
-    return Site(*activity.user_line(reversed(stack)))
+    return Site(*tracing.user_line(tx))
 
 
 @dataclass
@@ -59,10 +51,6 @@ class Knowledge:
     formats: list[Site] = field(default_factory=list)
     """Where a number that is not known was put into text."""
     places: dict[Site, None] = field(default_factory=dict)
-
-
-def of(output: Any) -> Knowledge:
-    return vars(output).setdefault("polyfills_knowledge", Knowledge())
 
 
 def is_asked(tx: Tracer) -> bool:
@@ -81,7 +69,7 @@ def is_shallow(tx: Tracer, node: Node) -> bool:
 
 def read(tx: Tracer, node: Node, reading: Reading, insist: bool = True) -> tuple[Any] | None:
     """The guarded answer, or None if this value is to stay unknown."""
-    output, known = tx.output, of(tx.output)
+    output, known = tx.output, tracing.notes(tx, Knowledge)
     asked = is_asked(tx)
     try:
         if output.current_tracer.parent is not None:
@@ -125,7 +113,7 @@ class _Miss(Exception):
 
 def install_guard(tx: Tracer) -> None:
     """Call once, when the trace has ended and before Dynamo removes the nodes that only we have read."""
-    output, known = tx.output, of(tx.output)
+    output, known = tx.output, tracing.notes(tx, Knowledge)
     if not known.reads:
         return
     checks: list[tuple[Reading, str]] = []
@@ -149,40 +137,27 @@ def install_guard(tx: Tracer) -> None:
     piece.graph.output(None)
     program = torch.fx.GraphModule(piece.holder, piece.graph).forward
 
+    wrapped = [argument.pass_arg_as_tensor for argument in piece.inputs]
+    names = [guards.name_of(argument.source) for argument in piece.inputs]
+    places = [str(place) for place in known.places]
+
     def holds(*inputs: Any) -> bool:
         try:
             with _slices.aside():
-                program(*inputs)
+                program(*(_as_tensor(v) if wrap else v for v, wrap in zip(inputs, wrapped, strict=True)))
         except Exception:  # Whatever else went wrong, a new trace will meet it and report it.
             return False
         return True
 
-    places = [str(place) for place in known.places]
-    build = functools.partial(
-        VALUES_MATCH, holds=holds, inputs=list(map(_expression, piece.inputs)), places=places
-    )
+    def VALUES_MATCH(builder: Any, _: Any) -> None:
+        text = f"the tensor values read at {', '.join(places)} are unchanged"
+        guards.add_last_check(builder, holds, names, text)
+
     variables.keep_in_process(tx)
-    torch._dynamo.guards.install_guard(variables.module_source(tx, __name__).make_guard(build))
+    guards.custom(variables.module_source(tx, __name__), VALUES_MATCH)
     _variants.note(output.root_tx.f_code, places)
-
-
-def _expression(argument: Any) -> str:
-    name = argument.source.name
-    name = name() if callable(name) else name
-    return f"___polyfills_tensor({name})" if argument.pass_arg_as_tensor else name
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
     """A Python number as Dynamo hands it to the graph."""
     return torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)
-
-
-def VALUES_MATCH(builder: Any, guard: Any, holds: Any, inputs: list[str], places: list[str]) -> None:
-    """Runs after the other guards, which vouch for the types and shapes of the inputs."""
-    guards = torch._dynamo.guards
-    names = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS
-    builder.add_python_lambda_leaf_guard_to_root(
-        [f"___polyfills_holds({', '.join(inputs)})"],
-        [f"the tensor values read at {', '.join(places)} are unchanged"],
-        closure_vars={**names, "___polyfills_holds": holds, "___polyfills_tensor": _as_tensor},
-    )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
-import types
 from typing import Any
 
-from dynamo_polyfills.hooks import retry
+from dynamo_polyfills.hooks import frames, retry
+
+from . import _variants
 
 _last = threading.local()
 
@@ -23,19 +23,9 @@ def raise_as_eager(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return stock(*args, **kwargs)
     except Exception as error:
         if not _last.raises:
+            _variants.explain_limit(error, args[0])
             raise
         refusal = error
-    _run(args[0], args[1], args[2], next((arg for arg in args[3:5] if type(arg) is tuple), None))
+    code, scope, given = args[:3]
+    frames.as_call(code, scope, given, next((arg for arg in args[3:5] if type(arg) is tuple), None))()
     raise refusal
-
-
-def _run(code: types.CodeType, scope: dict[str, Any], given: dict[str, Any], closure: Any) -> None:
-    names = inspect.getargs(code)
-    positional, named = names.args[: code.co_argcount], names.args[code.co_argcount :]
-    cells = closure or tuple(types.CellType(given[name]) for name in code.co_freevars)
-    types.FunctionType(code, scope, closure=cells)(
-        *(given[name] for name in positional),
-        *(given[names.varargs] if names.varargs else ()),
-        **{name: given[name] for name in named},
-        **(given[names.varkw] if names.varkw else {}),
-    )

@@ -13,16 +13,16 @@ from torch._dynamo import output_graph, symbolic_convert
 from torch._dynamo import variables as kinds
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from dynamo_polyfills.hooks import calls, retry, variables
+from dynamo_polyfills.hooks import calls, fixes, instructions, retry, tracing, variables
 from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
 
 from . import _knowledge
-from ._knowledge import Reading, Site, Unknowable, read
+from ._knowledge import Knowledge, Reading, Site, Unknowable, read
 from ._slices import READERS, fakes
 
-__all__ = ["Unknowable", "blamed_sites", "hooks"]
+__all__ = ["Unknowable", "blamed_sites", "changes"]
 
 _TESTS = re.compile(r"(POP_)?JUMP\w*_IF_(TRUE|FALSE)\w*|UNARY_NOT")
 _item = operator.methodcaller("item")
@@ -41,7 +41,7 @@ _SEQUENCES = (kinds.BaseListVariable, kinds.ConstantVariable, kinds.UserDefinedO
 def blamed_sites(failure: retry.Failure, needs_a_value: bool) -> list[Site]:
     """Where to take a value so that this failure goes away, the likeliest first."""
     tx = failure.frames[0].tracer
-    origins, formats = _knowledge.of(tx.output).origins, _knowledge.of(tx.output).formats
+    origins, formats = tracing.notes(tx, Knowledge).origins, tracing.notes(tx, Knowledge).formats
     text = " ".join(str(error).partition("\n\n")[0] for error in retry.chain(failure.error))
     operands = _operands(failure)
     symbols = re.findall(r"\bz?uf?\d+\b", text) + [str(s) for arg in operands for s in _symbols(arg)]
@@ -82,8 +82,13 @@ def _known(tx: Tracer, value: Variable, reading: Reading) -> Variable:
     return value
 
 
+def changes() -> Iterator[Undo]:
+    yield _hooks()
+    yield fixes.data_dependent_sizes()
+
+
 @shared
-def hooks() -> Iterator[Undo]:
+def _hooks() -> Iterator[Undo]:
     yield wrap(symbolic_convert.InstructionTranslatorBase, "step", _step)
     yield wrap(kinds.TensorVariable, "call_method", _method)
     yield wrap(kinds.builder, "wrap_fx_proxy_cls", _operator)
@@ -104,11 +109,10 @@ def _step(stock: Any, tx: Tracer, args: Any, kwargs: Any) -> Any:
     if instruction.opname in ("BUILD_SLICE", "BINARY_SLICE", "STORE_SLICE"):
         count = instruction.argval if instruction.opname == "BUILD_SLICE" else 2
         tx.stack[-count:] = [_known(tx, bound, operator.index) for bound in tx.stack[-count:]]
-    elif instruction.opname in ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC"):
-        flags = instruction.arg or 4 * (instruction.opname == "FORMAT_WITH_SPEC")
-        place, is_converted = -2 if flags & 4 else -1, flags & 3
+    elif instruction.opname in instructions.FORMATS:
+        has_spec, is_converted = instructions.format_flags(instruction)
         if not is_converted:
-            tx.stack[place] = _formatted(tx, tx.stack[place].realize())
+            tx.stack[-1 - has_spec] = _formatted(tx, tx.stack[-1 - has_spec].realize())
     elif _TESTS.fullmatch(instruction.opname):
         if instruction.starts_line:
             tx.lineno = instruction.starts_line
@@ -124,7 +128,7 @@ def _step(stock: Any, tx: Tracer, args: Any, kwargs: Any) -> Any:
 def _formatted(tx: Tracer, value: Variable) -> Variable:
     """Stock torch puts a placeholder into the text, which fails only where the text is used."""
     if _symbols(value) or (_is_scalar(value) and not variables.example(value).dim()):
-        _knowledge.of(tx.output).formats.append(_knowledge.site(tx))
+        tracing.notes(tx, Knowledge).formats.append(_knowledge.site(tx))
         return _known(tx, value, _item if _is_scalar(value) else _itself)
     return value
 
@@ -231,7 +235,7 @@ def _shapes(value: Any) -> list[int]:
 
 
 def _note_sizes(tx: Tracer, node: torch.fx.Node) -> None:
-    origins, value = _knowledge.of(tx.output).origins, node.meta.get("example_value")
+    origins, value = tracing.notes(tx, Knowledge).origins, node.meta.get("example_value")
     sizes = [value] if isinstance(value, (torch.SymFloat, torch.SymBool)) else _shapes(value)
     if new := {str(symbol) for size in sizes for symbol in free_unbacked_symbols(size)} - set(origins):
         origins.update(dict.fromkeys(new, (_knowledge.site(tx), node)))
@@ -248,6 +252,6 @@ def _take_sizes(tx: Tracer, node: torch.fx.Node) -> None:
 
 def _take_shallow_sizes(tx: Tracer) -> None:
     """A value may reach deep into the model only through sizes, such as padding that comes from a buffer."""
-    for _, node in list(_knowledge.of(tx.output).origins.values()):
+    for _, node in list(tracing.notes(tx, Knowledge).origins.values()):
         if node.graph is tx.output.graph and not node._erased and _knowledge.is_shallow(tx, node):
             _take_sizes(tx, node)

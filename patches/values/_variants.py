@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from types import CodeType
-from typing import Any
 
 from dynamo_polyfills.hooks import retry
 
@@ -15,16 +14,12 @@ def note(code: CodeType, places: list[str]) -> None:
     _places[code.co_filename, code.co_firstlineno] = places
 
 
-def explain_limit(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    try:
-        return stock(*args, **kwargs)
-    except Exception as error:
-        places = _places.get((args[0].co_filename, args[0].co_firstlineno))
-        if places and any(word in f"{type(error).__name__}{error}" for word in ("LimitHit", "limit reached")):
-            retry.annotate(
-                error,
-                f"dynamo-polyfills: `{args[0].co_name}` is compiled once for each value of the tensors read "
-                f"at {', '.join(places)}, and they keep changing. Pad or bucket those inputs, raise Dynamo's "
-                "recompile limit, or compile without fullgraph=True.",
-            )
-        raise
+def explain_limit(error: Exception, code: CodeType) -> None:
+    places = _places.get((code.co_filename, code.co_firstlineno))
+    if places and any(word in f"{type(error).__name__}{error}" for word in ("LimitHit", "limit reached")):
+        retry.annotate(
+            error,
+            f"dynamo-polyfills: `{code.co_name}` is compiled once for each value of the tensors read "
+            f"at {', '.join(places)}, and they keep changing. Pad or bucket those inputs, raise Dynamo's "
+            "recompile limit, or compile without fullgraph=True.",
+        )

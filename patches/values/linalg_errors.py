@@ -6,44 +6,22 @@ Whether it fails is taken as a value. Without `fullgraph=True`, the `try` block 
 from __future__ import annotations
 
 import functools
-import itertools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import calls, retry, variables
+from dynamo_polyfills.hooks import calls, retry, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from ._session import session
-
 _MAY_FAIL = "may fail on these values, and the `except` clause has to see that"
 
 
-def _is_except_clause(tx: Tracer, handler: Any) -> bool:
-    following = (step.opname for step in tx.instructions[tx.indexof[handler] :])
-    plain = ("PUSH_EXC_INFO", "DUP_TOP", "LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")
-    first = next(itertools.dropwhile(lambda name: name.startswith(plain), following))
-    return first in ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH", "POP_TOP")
-
-
 def _is_in_try(tx: Tracer) -> bool:
-    while tx is not None:
-        if sys.version_info < (3, 11):
-            handlers = [block.target for block in tx.block_stack if block.inst.opname == "SETUP_FINALLY"]
-        else:
-            handlers, entry = [], tx.current_instruction.exn_tab_entry
-            while entry is not None:
-                handlers.append(entry.target)
-                entry = entry.target.exn_tab_entry
-        if any(_is_except_clause(tx, handler) for handler in handlers):
-            return True
-        tx = getattr(tx, "parent", None)
-    return False
+    return any("except" in tracing.handlers(frame) for frame in tracing.stack(tx))
 
 
 def _failure(function: Any, options: dict[str, Any], matrix: torch.Tensor) -> str:
@@ -75,9 +53,10 @@ def _remedy(failure: retry.Failure) -> retry.Fix | None:
     if not failure.frames or not failure.mentions(_MAY_FAIL):
         return None
     from ._knowledge import site
+    from ._reads import changes
 
     where = site(failure.frames[0].tracer)
-    return retry.Fix(where, f"finding out whether the call at {where} fails", session)
+    return retry.Fix(where, f"finding out whether the call at {where} fails", changes)
 
 
 def apply() -> Iterator[Undo]:

@@ -17,8 +17,6 @@ from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
 from . import _raising
-from ._session import session
-from ._variants import explain_limit
 
 _NEEDS_A_VALUE = (
     "ata-dependent",
@@ -37,16 +35,16 @@ _ATTEMPTS = 64
 def _remedy(failure: retry.Failure) -> retry.Fix | None:
     if failure.export or not failure.frames or len(failure.tried) > _ATTEMPTS:
         return None
-    from ._reads import Unknowable, blamed_sites
+    from ._reads import Unknowable, blamed_sites, changes
 
-    _raising.note(failure, has_values=any(fix.context is session for fix in failure.fixes))
+    _raising.note(failure, has_values=any(fix.changes is changes for fix in failure.fixes))
     if any(isinstance(error, Unknowable) for error in retry.chain(failure.error)):
         return _withdraw(failure)
     needs_a_value = failure.mentions(*_NEEDS_A_VALUE) or failure.frames[0].opname == "GET_ITER"
     if not failure.notes or not any(fix.code for fix in failure.fixes):
         for site in blamed_sites(failure, needs_a_value):
             if site not in failure.tried:
-                return retry.Fix(site, f"taking the value at {site} as it is now", session)
+                return retry.Fix(site, f"taking the value at {site} as it is now", changes)
     converted = {id(fix.code[1]) for fix in failure.fixes if fix.code}
     suspect = needs_a_value or failure.notes or failure.mentions("dynamo-polyfills declined")
     return _withdraw(failure) if suspect or id(failure.frames[0].code) in converted else None
@@ -65,7 +63,6 @@ def _withdraw(failure: retry.Failure) -> retry.Fix | None:
 
 def apply() -> Iterator[Undo]:
     yield retry.register(_remedy, rank=100)
-    yield wrap(torch._dynamo.convert_frame, "_compile", explain_limit)
     yield wrap(torch._dynamo.convert_frame, "_compile", _raising.raise_as_eager)
 
 

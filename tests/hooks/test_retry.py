@@ -5,7 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from dynamo_polyfills.hooks import calls, retry, variables
+from dynamo_polyfills.hooks import calls, fixes, retry, variables
+from dynamo_polyfills.hooks.attributes import combine
 
 STAGES = []
 
@@ -27,17 +28,13 @@ def inner(x):
 
 
 def stage(name, failing_in):
-    @contextlib.contextmanager
-    def context():
+    def changes():
         STAGES.append(name)
-        try:
-            yield
-        finally:
-            STAGES.remove(name)
+        yield lambda: STAGES.remove(name)
 
     def remedy(failure):
         if failure.frames[0].code is failing_in.__code__:
-            return retry.Fix(name, f"stage {name}", context)
+            return retry.Fix(name, f"stage {name}", changes)
 
     return remedy
 
@@ -81,8 +78,9 @@ def test_remedies_are_not_asked_when_stock_copes(register):
 
 
 def test_a_switch_holds_for_one_compile():
-    with retry.switch_on("allow_rnn").context():
-        assert torch._dynamo.config.allow_rnn
+    undo = combine(fixes.switch_on("allow_rnn").changes())
+    assert torch._dynamo.config.allow_rnn
+    undo()
     assert not torch._dynamo.config.allow_rnn
 
 

@@ -1,0 +1,105 @@
+"""Guards: Dynamo's own kinds, and checks that are written in Python.
+
+A *source* is Dynamo's path to an object from the frame's locals or globals, such as `L['self'].weight`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import releases
+from .variables import Tracer
+
+
+def install(source: Any, kind: str, **options: Any) -> None:
+    """Install one of Dynamo's guards, such as `TYPE_MATCH`."""
+    custom(source, _builder(kind, **options))
+
+
+@functools.cache
+def _builder(kind: str, **options: Any) -> Any:
+    """Dynamo drops a repeated guard only if the same object builds it."""
+    build = getattr(torch._dynamo.guards.GuardBuilder, kind)
+    return functools.partial(build, **options) if options else build
+
+
+def absent_from_instance(source: Any, value: Any, name: str) -> None:
+    """Recompile when `name` turns up in an object's `__dict__`."""
+    if isinstance(value, torch.nn.Module) or releases.current() >= (2, 9):
+        install(source, "NOT_PRESENT_IN_GENERIC_DICT", attr=name)
+    else:
+        install(torch._dynamo.source.AttrSource(source, "__dict__"), "DICT_CONTAINS", key=name, invert=True)
+
+
+def presence_of(source: Any, name: str) -> None:
+    """Recompile when `hasattr` answers differently."""
+    if releases.current() >= (2, 12):
+        install(source, "HASATTR", attr=name)
+    else:
+        install(torch._dynamo.source.AttrSource(source, name), "HASATTR")
+
+
+def that(source: Any, holds: Callable[[Any], bool], claim: str) -> None:
+    """Recompile unless `holds` for the object at `source`, whichever object that is."""
+
+    def build(builder: Any, guard: Any) -> None:
+        manager, text = builder.get_guard_manager(guard), f"{name_of(source)} {claim}"
+        add_check(manager, lambda method: holds(method.__self__), text, guard)
+
+    # Dynamo skips the guards on a module whose dicts are unchanged, but not those on one of its methods.
+    custom(torch._dynamo.source.AttrSource(source, "__sizeof__"), build)
+
+
+def answer(tx: Tracer, question: Callable[..., Any], *sources: Any) -> Any:
+    """Answer `question` about the objects at `sources`, and recompile when the answer changes."""
+    names = list(map(name_of, sources))
+    found = question(*(value_at(tx, source) for source in sources))
+    text = f"{getattr(question, '__name__', 'question')}({', '.join(names)}) == {found!r}"
+
+    def build(builder: Any, _: Any) -> None:
+        add_last_check(builder, lambda *values: bool(question(*values) == found), names, text)
+
+    custom(sources[0], build)
+    return found
+
+
+def custom(source: Any, build: Callable[[Any, Any], None]) -> None:
+    """Have Dynamo call `build(builder, guard)` after the trace. Its logs show the function's name."""
+    torch._dynamo.guards.install_guard(source.make_guard(build))
+
+
+def add_check(manager: Any, holds: Callable[[Any], bool], text: str, guard: Any = None) -> None:
+    """While guards are built: check the one object that `manager` stands for."""
+    stack = [guard and guard.user_stack] if releases.current() >= (2, 11) else []
+    manager.add_lambda_guard(holds, [text], *stack)
+
+
+def add_last_check(builder: Any, holds: Callable[..., bool], names: Sequence[str], text: str) -> None:
+    """While guards are built: check several objects, once the other guards have vouched for their types."""
+    code = f"___holds({', '.join(names)})"
+    builder.add_python_lambda_leaf_guard_to_root([code], [text], {**_helpers(), "___holds": holds})
+
+
+def name_of(source: Any) -> str:
+    """The expression for a source."""
+    return source.name() if callable(source.name) else source.name
+
+
+def value_at(tx: Tracer, source: Any) -> Any:
+    """The object at a source, in the call that is being traced."""
+    return eval(name_of(source), {"L": tx.output.local_scope, "G": tx.output.global_scope}, _helpers())
+
+
+def value_for(builder: Any, source: Any) -> Any:
+    """As `value_at`, while guards are built."""
+    return builder.get(source.name() if callable(source.name) else source)
+
+
+def _helpers() -> dict[str, Any]:
+    """What the expression for a source may call."""
+    guards = torch._dynamo.guards
+    return dict(guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS)
