@@ -13,11 +13,13 @@ from . import retry
 Concern = Callable[[retry.Failure], bool]
 
 
-def when(concerned: Concern, summary: str, changes: retry.Changes) -> Undo:
-    """Retry under `changes` after a failure that is `concerned`."""
+def when(concerned: Concern, summary: str, changes: retry.Changes, rank: int = -10) -> Undo:
+    """Retry under `changes` after a failure that is `concerned`.
+
+    Such a fix answers one particular error, so by default it goes before the rewriting of control flow.
+    """
     fix = retry.Fix(key=changes, summary=summary, changes=changes)
-    # These answer one particular error, so they go before the general rewriting of control flow.
-    return retry.register(lambda failure: fix if concerned(failure) else None, rank=-10)
+    return retry.register(lambda failure: fix if concerned(failure) else None, rank)
 
 
 def mentioning(*phrases: str) -> Concern:

@@ -89,6 +89,11 @@ def name_of(source: Any) -> str:
     return source.name() if callable(source.name) else source.name
 
 
+def path_of(source: Any) -> list[Any]:
+    """A source, and then each that it starts from."""
+    return [source, *path_of(source.base)] if isinstance(source, torch._guards.ChainedSource) else [source]
+
+
 def value_at(tx: Tracer, source: Any) -> Any:
     """The object at a source, in the call that is being traced."""
     return eval(name_of(source), {"L": tx.output.local_scope, "G": tx.output.global_scope}, _helpers())

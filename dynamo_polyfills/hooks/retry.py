@@ -72,6 +72,11 @@ class Failure:
         texts = [f"{type(error).__name__}: {error}" for error in chain(self.error)]
         return any(phrase in text for phrase in phrases for text in texts)
 
+    def operator(self) -> torch.fx.Node | None:
+        """The node of the graph that failed on fake tensors, if one did."""
+        steps = (frame for error in chain(self.error) for frame, _ in traceback.walk_tb(error.__traceback__))
+        return next((step.f_locals["node"] for step in steps if step.f_code.co_name == "run_node"), None)
+
     def is_inside(self, file: str, *functions: str) -> bool:
         """Whether tracing stopped under one of these functions of a file such as `nn/init.py`."""
         codes = [frame.code for frame in self.frames if frame.code.co_name in functions]

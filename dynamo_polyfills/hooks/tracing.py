@@ -46,6 +46,12 @@ def forbids_breaks(tx: Tracer) -> bool:
     return is_one_graph(tx) or bool(getattr(tx, "error_on_graph_break", False))
 
 
+def earlier_compiles() -> int:
+    """How often Dynamo has compiled the outermost frame before."""
+    compile_id = torch._guards.CompileContext.current_compile_id()
+    return (compile_id and compile_id.frame_compile_id) or 0
+
+
 def handlers(tx: Tracer) -> list[str]:
     """What an exception would meet in this one frame: `except`, `finally` or `with`, innermost first."""
     if sys.version_info < (3, 11):

@@ -10,9 +10,10 @@ import torch
 from torch.fx import Node
 
 from dynamo_polyfills.hooks import effects, variables
+from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _raising, _relations, _subgraph, _symbols
+from . import _aliases, _raising, _relations, _subgraph, _symbols, _undecided
 from ._crossing import Pair, cross
 from ._graph import (
     Relation,
@@ -20,6 +21,7 @@ from ._graph import (
     fake,
     is_tensor,
     ledger,
+    line,
     notes,
     number_type,
     storage,
@@ -129,11 +131,30 @@ class Join:
                 check_pair(*pair)
                 joined_number(tx, slot, pair[0])
         except Unjoinable as problem:
+            if isinstance(slot, Attribute) and _undecided.can_wait(tx, slot):
+                return self._plan_undecided(slot, first, second, problem)
             return functools.partial(give_up, tx, slot, problem, "the data-dependent branch")
         later = {path: self._leaf(*pair) for path, pair in found.items()}
         return lambda: slot.write(
             tx, rebuild(tx, first, {path: get() for path, get in later.items()}, second)
         )
+
+    def _plan_undecided(
+        self, slot: Attribute, first: Any, second: Any, problem: Exception
+    ) -> Callable[[], None]:
+        """Each arm's value leaves the branch as further outputs."""
+        tx, reason = self.tx, f"after the data-dependent branch at {line(self.tx)}, {slot} {problem}"
+
+        def alone(value: Variable, side: int) -> Later:
+            if isinstance(value, type(UNBOUND)):
+                return lambda: UNBOUND
+            one, other = (Nothing(), value) if side else (value, Nothing())
+            found = differences(tx, one, other, self.arms[0].is_new)
+            later = {path: self._leaf(*pair) for path, pair in found.items()}
+            return lambda: rebuild(tx, value, {path: get() for path, get in later.items()})
+
+        sides = alone(first, 0), alone(second, 1)
+        return lambda: _undecided.store(tx, slot, self.test.tensor, [get() for get in sides], reason)
 
     def _plan_effects(self, side: int) -> Callable[[], None]:
         """An arm's effects happen after the graph, on values that leave the branch as further outputs."""
@@ -180,7 +201,7 @@ class Join:
         nodes: list[Any] = []
         for arm, side in zip(self.arms, sides, strict=True):
             with arm.entered():
-                nodes.append(None if side is None else _subgraph.here(self.tx, side).node)
+                nodes.append(None if side is None else here(self.tx, side).node)
         key = key or len(self.pairs)
         self.pairs[key] = (nodes[0], nodes[1])
         return key
@@ -235,5 +256,5 @@ class Join:
             inner: Condition = True if key is None else logic.atom(self.results[key])
             when = logic.choose(self.test.condition, *((False, inner) if side else (inner, False)))
             outer = self.results[self.tensors[source]] if isinstance(source, int) else source
-            relation.append((_subgraph.here(self.tx, outer), when))
+            relation.append((here(self.tx, outer), when))
         return relation

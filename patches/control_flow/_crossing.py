@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from dynamo_polyfills import releases
 from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _predication, _subgraph, _symbols
@@ -149,7 +150,7 @@ class _Output:
             value = _subgraph.copy_in_order(tx, value, self.order)
         if self.disguised:
             value = call(tx, "view" if self.dtype is torch.int64 else "to", value, torch.float64)
-        arm.outputs += [_subgraph.here(tx, output).node for output in (value, *lengths)]
+        arm.outputs += [here(tx, output).node for output in (value, *lengths)]
 
     def finish(self, results: Any) -> Variable:
         tx, value = self.tx, next(results)

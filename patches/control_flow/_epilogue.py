@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
@@ -10,9 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from ._raising import Check, Stopped
+from ._reach import Edge, Reach, edges
 from ._state import AUTOCAST_DEVICES
 
-Edge = tuple[Any, int]
 Input = Any
 """A placeholder of the graph. Once the graph is complete, its position."""
 
@@ -34,8 +33,7 @@ class Epilogue:
     results: int
     checks: list[Check]
     has_flags: bool = False
-    unreached: list[tuple[Input, int]] = field(default_factory=list)
-    """An input gets no gradient unless the flag is set."""
+    reach: Reach | None = None
     untracked: list[tuple[Input, int]] = field(default_factory=list)
     """An input that is written to does not come to require grad unless the flag is set."""
     written: list[Input] = field(default_factory=list)
@@ -49,7 +47,7 @@ class Epilogue:
         placed = replace(
             self,
             checks=[replace(check, inputs=[place.get(n) for n in check.inputs]) for check in self.checks],
-            unreached=[(place[node], flag) for node, flag in self.unreached if node in place],
+            reach=self.reach and self.reach.placed(place),
             written=[place[node] for node in self.written],
             untracked=[(place[node], flag) for node, flag in self.untracked],
             swaps=[swap._replace(other=place[swap.other]) if swap.is_input else swap for swap in self.swaps],
@@ -58,7 +56,7 @@ class Epilogue:
 
         def run(*args: Any) -> Any:
             # A write moves a tensor's place in the autograd graph, so that is read beforehand.
-            overwritten = _edges([args[index] for index in placed.written]) if placed.unreached else set()
+            overwritten = edges([args[index] for index in placed.written]) if placed.reach else set()
             try:
                 return placed._mend(args, compiled(*args), overwritten)
             except Stopped as stopped:
@@ -76,10 +74,8 @@ class Epilogue:
     def _mend(self, args: Sequence[Any], outputs: Sequence[Any], overwritten: set[Edge]) -> tuple[Any, ...]:
         results = list(outputs[: self.results])
         flags = outputs[-1].tolist() if self.has_flags else []
-        if unused := [args[index] for index, flag in self.unreached if not flags[flag]]:
-            written = [args[index] for index in self.written]
-            others = [arg for index, arg in enumerate(args) if index not in self.written]
-            _withhold_gradients(_edges(unused), _edges(others) | overwritten, _edges([*outputs, *written]))
+        if self.reach:
+            self.reach.withhold(flags, args, outputs, self.written, overwritten)
         for index, flag in self.untracked:
             if not flags[flag] and not args[index]._is_view():
                 args[index].detach_()
@@ -107,25 +103,3 @@ def _save_modes() -> Callable[[], None]:
             torch.set_autocast_dtype(kind, dtype)
 
     return restore
-
-
-def _withhold_gradients(dropped: set[Edge], inputs: set[Edge], outputs: set[Edge]) -> None:
-    """Make this call's part of the autograd graph hand `None` to these inputs."""
-    pending, seen = [node for node, _ in outputs], {None, *(node for node, _ in inputs)}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-            if any(mask := [edge in dropped for edge in node.next_functions]):
-                node.register_hook(functools.partial(_without, mask))
-
-
-def _edges(values: Sequence[Any]) -> set[Edge]:
-    found = [value for value in values if isinstance(value, torch.Tensor) and value.requires_grad]
-    return {tuple(torch.autograd.graph.get_gradient_edge(tensor))[:2] for tensor in found}
-
-
-def _without(mask: list[bool], gradients: Sequence[Any], _: Any) -> tuple[Any, ...]:
-    return tuple(
-        None if is_dropped else gradient for is_dropped, gradient in zip(mask, gradients, strict=True)
-    )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any
 
 import torch
-from torch.fx import Proxy
+from torch.fx import Node, Proxy
 
 from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
@@ -13,20 +14,22 @@ from dynamo_polyfills.hooks.variables import Tracer, Variable
 from . import _aliases, _ordering, _raising, _symbols
 from ._epilogue import Epilogue, Swap
 from ._gradients import Flow, kept_copy
-from ._graph import Replan, call, decline, drop_unread_numbers, fake, ledger, notes, planned, tensors
-from ._logic import Condition
+from ._graph import Replan, call, decline, drop_unread_numbers, fake, ledger, notes, planned, storage, tensors
+from ._logic import Condition, program
 from ._predicate import flag
+from ._reach import Reach
 
 
 def finish(tx: Tracer, results: list[Variable]) -> list[Variable]:
-    """Returns the outputs that the graph needs besides its results."""
+    """Returns the graph's outputs, which start with its results."""
+    results = list(results)
     root, fakes = tx.output.root_tracer, [tensor for result in results for tensor in tensors(result)]
     _check_assertions(tx)
     _aliases.check_writes(tx, root, fakes)
     _finish_foreign_graphs(tx)
     extras = [] if variables.is_export(tx) else _plan_epilogue(tx, results)
     drop_unread_numbers(tx, root.graph, keep=[result.as_proxy().node for result in results])
-    return extras
+    return [*results, *extras]
 
 
 def _plan_epilogue(tx: Tracer, results: list[Variable]) -> list[Variable]:
@@ -79,9 +82,7 @@ def _plan_gradients(
         return
     flow, nodes = Flow(tx, tx.output.root_tracer), [result.as_proxy().node for result in results]
     written = epilogue.written = [node for node in _raising.written_inputs(tx) if node in flow.inputs]
-    for node, when in flow.arrivals(dict.fromkeys([*nodes, *written], True)):
-        if when is not True and node.users:
-            epilogue.unreached.append((node, conditions.setdefault(when, len(conditions))))
+    separate = _plan_reach(tx, flow, nodes, epilogue, conditions)
     for index, when in enumerate(flow.requires_grad(nodes)):
         if when is not True:
             epilogue.detached.append((index, conditions.setdefault(when, len(conditions))))
@@ -89,6 +90,41 @@ def _plan_gradients(
         if when is not True:
             epilogue.untracked.append((node, conditions.setdefault(when, len(conditions))))
     flow.add_gates([*nodes, *written], is_region=False)
+    for index in separate:
+        if any(user.op != "output" for user in nodes[index].users):
+            results[index] = call(tx, "clone", results[index])  # Or the graph's own use would count.
+
+
+def _plan_reach(
+    tx: Tracer, flow: Flow, results: list[Node], epilogue: Epilogue, conditions: dict[Condition, int]
+) -> set[int]:
+    """Returns the results of which the backward pass has to find out whether the caller used them."""
+    inputs = tx.output.graph.find_nodes(op="placeholder")
+    owners = collections.Counter(storage(tensor) for node in (*results, *inputs) for tensor in tensors(node))
+    graded = {index: node for index, node in enumerate(results) if _requires_grad(node)}
+    alone = {i: [node] for i, node in graded.items() if len(graded) > 1 and owners[storage(fake(node))] == 1}
+    others = [*(node for index, node in graded.items() if index not in alone), *epilogue.written]
+    rows: dict[Node, list[Any]] = collections.defaultdict(list)
+    for result, nodes in (*alone.items(), (None, others)):
+        for node, when in flow.arrivals(dict.fromkeys(nodes, True)):
+            rows[node] += [] if when is False else [(result, when)]
+    groups = collections.defaultdict(list)
+    for node, row in rows.items():
+        if node.users and (None, True) not in row and (not row or any(when is not True for _, when in row)):
+            groups[tuple(row) or ((None, False),)].append(node)
+    if groups:
+        steps, places = program(
+            (when for row in groups for _, when in row),
+            lambda predicate: conditions.setdefault(notes(tx).logic.atom(predicate), len(conditions)),
+        )
+        epilogue.reach = Reach(
+            steps, [(nodes, {result: places[when] for result, when in row}) for row, nodes in groups.items()]
+        )
+    return {result for row in groups for result, _ in row if result is not None}
+
+
+def _requires_grad(node: Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors(node))
 
 
 def _finish_foreign_graphs(tx: Tracer) -> None:

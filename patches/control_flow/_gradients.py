@@ -16,10 +16,7 @@ from torch.fx import Node
 from dynamo_polyfills.hooks.variables import Tracer
 
 from ._graph import fake, notes, storage, tensors
-from ._logic import Condition, Decision
-
-Steps = tuple[tuple[int, int, int], ...]
-"""A condition as a program: each step picks one of two earlier values. Those start as False and True."""
+from ._logic import Condition, Decision, Steps, program
 
 
 class Flow:
@@ -102,8 +99,9 @@ class Flow:
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             answers = graph.call_function(no_answers)
         for node, source, when in gates:
+            steps, _ = program([when], lambda predicate: atoms.setdefault(predicate, len(atoms)))
             with graph.inserting_before(node):
-                node.replace_input_with(source, _like(source, gate, answers, _steps(when, atoms)))
+                node.replace_input_with(source, _like(source, gate, answers, steps))
         tapped = {}
         for index, predicate in enumerate(atoms):
             if isinstance(predicate, Node):
@@ -123,22 +121,6 @@ def _like(source: Node, target: Any, *args: Any) -> Node:
     node = source.graph.call_function(target, (source, *args))
     node.meta["example_value"] = fake(source)
     return node
-
-
-def _steps(condition: Condition, atoms: dict[Any, int]) -> Steps:
-    places: dict[Condition, int] = {False: 0, True: 1}
-    steps: list[tuple[int, int, int]] = []
-
-    def place(part: Condition) -> int:
-        if isinstance(part, Decision) and part not in places:
-            steps.append(
-                (atoms.setdefault(part.predicate, len(atoms)), place(part.then), place(part.otherwise))
-            )
-            places[part] = len(places)
-        return places[part]
-
-    place(condition)
-    return tuple(steps)
 
 
 @functools.cache

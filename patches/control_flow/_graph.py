@@ -81,6 +81,8 @@ class Notes:
         self.trusted: list[tuple[Hashable, dict[Any, Any]]] = []
         """For each check on data-dependent numbers, what was known of them then."""
         self.outside_writes = 0
+        self.has_conditions = False
+        """Whether a branch has tested data-dependent numbers, which tells its arms something about them."""
         self.epilogue: Any = None
 
 

@@ -10,6 +10,7 @@ import torch
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx import Node
 
+from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _subgraph, _symbols
@@ -98,10 +99,7 @@ class History:
                 if possible.issuperset(group):
                     is_set = call(tx, torch.ne, call(tx, operator.and_, mask, 1 << place), 0)
                     found[index] += [(source, notes(tx).logic.atom(is_set)) for source in group]
-        return [
-            [(_subgraph.here(tx, self.outer.get(source, source)), when) for source, when in row]
-            for row in found
-        ]
+        return [[(here(tx, self.outer.get(source, source)), when) for source, when in row] for row in found]
 
     def _possible(self, index: int) -> set[Any]:
         found: set[Any] = set()

@@ -5,7 +5,7 @@ Equal conditions are the same object, so "on either arm" is seen to be "always" 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Union
 
@@ -66,3 +66,25 @@ class Logic:
         if then is otherwise:
             return then
         return self._decisions.setdefault((rank, then, otherwise), Decision(rank, predicate, then, otherwise))
+
+
+Steps = tuple[tuple[int, int, int], ...]
+"""Conditions as a program: by an atom, each step picks one of two earlier values. Those start False, True."""
+
+
+def program(
+    conditions: Iterable[Condition], number: Callable[[Any], int]
+) -> tuple[Steps, dict[Condition, int]]:
+    """The steps, and the place of each condition among their values. `number` numbers a predicate."""
+    places: dict[Condition, int] = {False: 0, True: 1}
+    steps: list[tuple[int, int, int]] = []
+
+    def place(part: Condition) -> int:
+        if isinstance(part, Decision) and part not in places:
+            steps.append((number(part.predicate), place(part.then), place(part.otherwise)))
+            places[part] = len(places)
+        return places[part]
+
+    for condition in conditions:
+        place(condition)
+    return tuple(steps), places

@@ -11,6 +11,7 @@ from torch.fx import Node, Proxy
 
 from dynamo_polyfills import releases
 from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _aliases, _raising, _relations, _subgraph
@@ -61,7 +62,7 @@ class _Loop:
         self.written = _subgraph.written_tensors([body])
         with body.entered():
             lasts = [carry.last_tensor(tx) for carry in carries]
-            self.lasts = [_subgraph.here(tx, value).node for value in (*lasts, *self.written)]
+            self.lasts = [here(tx, value).node for value in (*lasts, *self.written)]
         self.firsts = [*(carry.first_tensor(tx) for carry in carries), *self.written]
         self.holders = [*(carry.input.as_proxy().node for carry in carries), *self.lasts[len(carries) :]]
         self.tensors = [index for index, carry in enumerate(carries) if is_tensor(carry.like)]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from dynamo_polyfills.hooks import carried
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _symbols
@@ -60,7 +61,9 @@ def predicate(tx: Tracer, value: Variable) -> Predicate | bool:
 
 def _is_never_drawn(node: Node) -> bool:
     """`torch.rand([]) < 0.0`: how layer drop is switched off."""
-    if node.target is not operator.lt or getattr(node.args[0], "target", None) is not torch.rand:
+    if node.target is not operator.lt or not isinstance(draw := node.args[0], Node):
+        return False
+    if draw.meta.get(carried.DRAWN_BY, draw.target) is not torch.rand:
         return False
     untouched = not fake(node)._version and not fake(node.args[0])._version
     return untouched and type(node.args[1]) in (int, float) and node.args[1] <= 0

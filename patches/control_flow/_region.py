@@ -12,7 +12,7 @@ from torch._dynamo import current_scope_id
 from torch.fx import Node, Proxy
 from torch.utils import _pytree as pytree
 
-from dynamo_polyfills.hooks import effects, retry
+from dynamo_polyfills.hooks import carried, effects, retry
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _aliases, _symbols
@@ -53,8 +53,8 @@ class Region:
         self.raised_at: tuple[str, int, str] | None = None
         self.written: set[int] = set()
         """The storages from outside that it writes to."""
-        self.draws = ""
-        """An operator in it that draws random numbers."""
+        self.draws: dict[Node, str] = {}
+        """The nodes in it that draw random numbers, each with its operator."""
         self.outputs: list[Node] = []
         self.effects: list[effects.Effect] = []
         """Those of a branch's arm. A loop's body may have none."""
@@ -71,7 +71,8 @@ class Region:
     def trace(self, body: Body, truth: Variable | None = None) -> Region:
         """`truth` is a `SymBool` that holds whenever the region runs."""
         tx, facts, isolate = self.tx, _symbols.facts(self.tx), ("isolate", self.site)
-        with self.entered(), self._journalled():
+        notes(tx).has_conditions |= truth is not None
+        with self.entered(), self._journalled(), carried.joined(tx) as states:
             if planned(isolate) or (truth is not None and planned(ISOLATE_ALL)):
                 self.stand_ins.replace_locals(truth)
             given = dict(tx.symbolic_locals)
@@ -85,6 +86,7 @@ class Region:
                     self.journal.locals[name] if untouched else self.stand_ins.restore(value)
                 )
         self.changes = self.journal.undo()
+        self.changes.update(states.items())
         results = [
             leaf for value in self.changes.values() for leaf in leaves(tx, value, self.is_new).values()
         ]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import carried, variables
+from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer
 
 from . import _aliases, _ordering, _predication, _symbols
@@ -15,7 +16,6 @@ from ._gradients import Flow
 from ._graph import call, decline, fake, notes, storage, tensors
 from ._logic import Condition
 from ._region import Region
-from ._subgraph import here
 
 Row = list[tuple[Any, Condition]]
 """Sources, each with the condition in the region under which it counts. A node is an input of the region."""
@@ -31,9 +31,9 @@ def gradient_rows(tx: Tracer, region: Region, outputs: list[Node]) -> tuple[list
     """Also returns the outputs to use in place of the given ones."""
     if variables.is_export(tx) or not is_differentiable(outputs):
         return [[] for _ in outputs], outputs
-    if region.draws:
+    for operator in (name for node, name in region.draws.items() if carried.DRAWN_BY not in node.meta):
         decline(
-            f"a data-dependent branch or loop draws random numbers ({region.draws}) and needs a gradient. "
+            f"a data-dependent branch or loop draws random numbers ({operator}) and needs a gradient. "
             "The backward pass would draw others. Draw them before it, or run it under `torch.no_grad()`."
         )
     flow = Flow(tx, region.tracer)

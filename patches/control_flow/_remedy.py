@@ -60,6 +60,8 @@ def convert(failure: retry.Failure) -> retry.Fix | None:
 
     if failure.mentions(*_DEPENDS_ON_DATA) and (function := _torch_function(failure)) is not None:
         return _trace_into(function)
+    if _is_a_call_of_torch(failure):
+        suspects = []  # No rewriting of the Python around an operator tells it more about its operands.
     for code in (code for code in suspects if not _source.is_converted(code)):
         name = f"`{code.co_name}` ({code.co_filename}:{code.co_firstlineno})"
         try:
@@ -69,11 +71,19 @@ def convert(failure: retry.Failure) -> retry.Fix | None:
             continue
         if twin is not None:
             return retry.Fix((code, code.co_filename), f"converting {name}", _session.changes, (code, twin))
-    if tracing.notes_if_any(failure.frames[0].tracer, Notes) and failure.mentions("Could not guard"):
+    noted = tracing.notes_if_any(failure.frames[0].tracer, Notes)
+    if noted and noted.has_conditions and failure.mentions("Could not guard"):
         from ._region import ISOLATE_ALL
 
         return retry.Fix(ISOLATE_ALL, "telling each branch what its condition implies")
     return None
+
+
+def _is_a_call_of_torch(failure: retry.Failure) -> bool:
+    if (node := failure.operator()) is None or not failure.frames[0].opname.startswith("CALL"):
+        return False
+    home = getattr(node.target, "__module__", None) or ""
+    return not _feeds_a_loop(failure.frames[0]) and (node.op == "call_method" or home.startswith("torch"))
 
 
 def _suspects(failure: retry.Failure) -> list[CodeType]:
@@ -126,7 +136,7 @@ def _torch_function(failure: retry.Failure) -> FunctionType | None:
                 else None
             )
             if type(target) is FunctionType and target.__code__ is callee.f_code:
-                if target.__module__.startswith(("torch.nn.functional", "torch.functional")):
+                if target.__module__.startswith("torch.nn.functional"):
                     return target
     return None
 

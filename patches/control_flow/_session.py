@@ -9,11 +9,11 @@ import torch
 from torch._dynamo import output_graph, side_effects, symbolic_convert
 from torch._dynamo import variables as kinds
 
-from dynamo_polyfills.hooks import fixes, instructions, retry, tracing
+from dynamo_polyfills.hooks import effects, fixes, instructions, retry, tensors, tracing
 from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.patch import Undo
 
-from . import _finish, _markers, _symbols
+from . import _finish, _markers, _symbols, _undecided
 from ._graph import Arrival, decline, fake, is_tensor, notes, version
 from ._region import layout
 from ._relations import is_differentiable
@@ -28,6 +28,8 @@ def changes() -> Iterator[Undo]:
 
 @shared
 def _hooks() -> Iterator[Undo]:
+    yield effects.install()
+    yield wrap(output_graph.OutputGraph, "compile_subgraph", _end_the_trace)
     yield wrap(symbolic_convert.InliningInstructionTranslator, "__init__", _inline_rewritten_code)
     yield wrap(symbolic_convert.InstructionTranslatorBase, "load_builtin", _load_marker)
     yield wrap(symbolic_convert.InstructionTranslatorBase, "_format_value", _format_later)
@@ -64,33 +66,33 @@ def _format_later(stock: Any, tx: Any, args: Any, kwargs: Any) -> None:
     tx.stack[-1] = kinds.StringFormatVariable(field, [vars(value).get("shown", value)], {})
 
 
-def _region(effects: Any) -> Any:
+def _region() -> Any:
     """The region being traced, unless a stock operator's body lies between."""
     tx = tracing.current()
     regions = notes(tx).regions if tx else ()
     return regions[-1] if regions and regions[-1].tracer is tx.output.current_tracer else None
 
 
-def _allow_in_region(stock: Any, effects: Any, args: Any, kwargs: Any) -> Any:
+def _allow_in_region(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if (tx := tracing.current()) and "Existing" in type(args[0].mutation_type).__name__:
         notes(tx).outside_writes += 1
-    return True if _region(effects) else stock(*args, **kwargs)
+    return True if _region() else stock(*args, **kwargs)
 
 
-def _note_store(stock: Any, effects: Any, args: Any, kwargs: Any) -> None:
+def _note_store(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
     owner, name, _, *rest = args
-    if (region := _region(effects)) and not region.is_new(owner):
+    if (region := _region()) and not region.is_new(owner):
         region.journal.note_store(Attribute(owner.realize(), name, (rest, kwargs)))
     stock(*args, **kwargs)
 
 
-def _note_mutation(stock: Any, effects: Any, args: Any, kwargs: Any) -> None:
+def _note_mutation(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
     if (tx := tracing.current()) and id(args[0]) in notes(tx).frozen:
         decline(
             f"the data-dependent branch or loop at {notes(tx).frozen[id(args[0])][1]} picks one of two "
             "lists or dicts, and one is later changed in place. Make a new one instead."
         )
-    if (region := _region(effects)) and not region.is_new(args[0]):
+    if (region := _region()) and not region.is_new(args[0]):
         region.journal.note_mutation(args[0])
     stock(*args, **kwargs)
 
@@ -128,21 +130,24 @@ def _count_item_store(stock: Any, tensor: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _note_draws(stock: Any, mode: Any, args: Any, kwargs: Any) -> Any:
-    operator = args[0]
-    if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()) and (tx := tracing.current()):
-        schema = operator._schema.arguments
-        given = {arg.name: arg.default_value for arg in schema}
-        given |= dict(zip(given, args[2], strict=False)) | ((len(args) > 3 and args[3]) or {})
-        if given.get("dropout_p", True) and given.get("train", True) is not False:
+    if tensors.draws(*tensors.dispatched(args)) and (tx := tracing.current()):
+        node = torch._dynamo.utils.get_current_node()
+        # Those of an inner branch or loop were noted when its own arms were traced.
+        if node is not None and not isinstance(node.target, torch._ops.HigherOrderOperator):
             for region in notes(tx).regions:
-                region.draws = str(operator.overloadpacket)
+                region.draws[node] = str(args[0].overloadpacket)
+    return stock(*args, **kwargs)
+
+
+def _end_the_trace(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
+    _undecided.release(output)
     return stock(*args, **kwargs)
 
 
 def _finish_graph(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
     tx, results, *rest = args
-    extras = _finish.finish(tx, results) if notes(output).ledgers or notes(output).backing else []
-    return stock(tx, [*results, *extras], *rest, **kwargs)
+    outputs = _finish.finish(tx, results) if notes(output).ledgers or notes(output).backing else results
+    return stock(tx, outputs, *rest, **kwargs)
 
 
 def _add_epilogue(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:

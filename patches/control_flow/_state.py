@@ -10,6 +10,7 @@ import torch
 from torch._dynamo import variables as kinds
 
 from dynamo_polyfills.hooks import tracing, variables
+from dynamo_polyfills.hooks.carried import Carried
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._graph import decline, notes
@@ -94,11 +95,11 @@ class Items:
         (self.owner.items.extend if isinstance(items, list) else self.owner.items.update)(items)
 
 
-Slot = Local | Attribute | Items
+Slot = Local | Attribute | Items | Carried
 
 
 def outlives_the_call(slot: Slot) -> bool:
-    return not isinstance(slot, Local) and "Existing" in type(slot.owner.mutation_type).__name__
+    return isinstance(slot, (Attribute, Items)) and "Existing" in type(slot.owner.mutation_type).__name__
 
 
 def give_up(tx: Tracer, slot: Slot, problem: Unjoinable, what: str) -> None:

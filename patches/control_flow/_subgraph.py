@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node, Proxy
 
 from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _symbols
@@ -20,12 +21,6 @@ from ._region import Region
 from ._state import autocast_dtypes
 
 Order = tuple[int, ...]
-
-
-def here(tx: Tracer, value: Any) -> Proxy:
-    """A value of this or an enclosing graph, as a node of the current one."""
-    tracer = tx.output.current_tracer
-    return proxy(value) if tracer.parent is None else tracer.maybe_lift_tracked_freevar_to_input(proxy(value))
 
 
 def node_of(value: Any) -> Node:

@@ -98,10 +98,7 @@ def _outcome(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 def _keeps_recompiling(tx: Tracer) -> bool:
     """Each folded value is a guard. If they keep changing, a graph break is better than the limit."""
-    compile_id = torch._guards.CompileContext.current_compile_id()
-    return (
-        not tracing.forbids_breaks(tx) and compile_id is not None and (compile_id.frame_compile_id or 0) >= 4
-    )
+    return not tracing.forbids_breaks(tx) and tracing.earlier_compiles() >= 4
 
 
 def is_plain_enum(cls: Any) -> bool:

@@ -86,11 +86,8 @@ def add(builder: Any, source: Any, kind: str, name: str) -> bool:
     # With this option Dynamo skips the guards of an unchanged tree, and has to know every dict in it.
     if getattr(torch._dynamo.config, "use_recursive_dict_tags_for_guards", False):
         return False
-    chain = [source]
-    while isinstance(chain[-1], torch._guards.ChainedSource):
-        chain.append(chain[-1].base)
     module, watches = guards.value_for(builder, source), vars(builder).setdefault("polyfills_watches", {})
-    for outer in reversed(chain):
+    for outer in reversed(guards.path_of(source)):
         if outer not in watches:
             root = guards.value_for(builder, outer)
             watches[outer] = _Watch(root) if isinstance(root, torch.nn.Module) else None

@@ -72,7 +72,9 @@ class _Gate(torch.autograd.Function):
     """Collects the gradients of a module's inputs, or of its outputs."""
 
     @staticmethod
-    def forward(ctx: Any, hook: torch.Tensor, at_inputs: bool, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, hook: torch.Tensor, at_inputs: bool, *values: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         ctx.hook = hook
         ctx.set_materialize_grads(at_inputs)  # Eager gives zeros for an unused input, None for an output.
         results = tuple(value.view_as(value) for value in values)
@@ -249,7 +251,9 @@ class ModuleHooks(StandIn):
         hook = variables.constant(None)
         if torch.is_grad_enabled() and any(variables.example(items[place]).requires_grad for place in places):
             hook = _new_carrier(tx)
-            gated = emit_opaque(tx, gate, hook, variables.constant(at_inputs), *(items[place] for place in places))
+            gated = emit_opaque(
+                tx, gate, hook, variables.constant(at_inputs), *(items[place] for place in places)
+            )
             for place, item in zip(places, gated.items, strict=True):
                 items[place] = item
                 _check_outputs(tx, item)

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dynamo_polyfills.hooks.tensors import draws
+
 from ._operators import define
 
 _KNOWN_NAMESPACES = ("aten", "prim", "prims", "profiler", "inductor", "dynamo_polyfills", "_c10d_functional")
-_SWITCHES = ("dropout", "dropout_p", "train", "training")
 
 
 def _by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -34,11 +35,7 @@ def may_draw(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return False
     if operator.namespace not in _KNOWN_NAMESPACES:  # Third parties seldom tag their random operators.
         return bool(operator._schema.returns) and returns_tensors(operator)
-    if torch.Tag.nondeterministic_seeded not in operator.tags:
-        return False
-    given = {argument.name: argument.default_value for argument in operator._schema.arguments}
-    given |= _by_name(operator, args, kwargs)
-    return not any(given.get(name) in (0, False) for name in _SWITCHES if given.get(name) is not None)
+    return draws(operator, args, kwargs)
 
 
 def device_of(operator: Any, args: Any, kwargs: dict[str, Any]) -> torch.device:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls, fixes, guards, tensors, tracing, variables
+from dynamo_polyfills.hooks import boundary, calls, carried, fixes, guards, tensors, tracing, variables
 from dynamo_polyfills.hooks.attributes import put, shared, wrap
 from dynamo_polyfills.hooks.stand_ins import StandIn
 from dynamo_polyfills.hooks.variables import Tracer, Variable
@@ -31,20 +31,13 @@ class Stream:
         read: Callable[[Tracer], Variable],
         write: Callable[[Tracer, Variable], Callable[[], None]] | None = None,
     ) -> None:
-        self.device, self._read, self._write = str(device), read, write
-        self._state: Variable | None = None
+        self.device, self._write = str(device), write
+        self._carried = carried.Carried(_WHAT, read, self._keep)
+        self.state, self.advance = self._carried.read, self._carried.write
         self._cancel: Callable[[], None] = lambda: None
         self.seed: Variable | None = None
 
-    def state(self, tx: Tracer) -> Variable:
-        boundary.require_top_level(tx, _WHAT)
-        if self._state is None:
-            self._state = self._read(tx)
-        return self._state
-
-    def advance(self, tx: Tracer, state: Variable) -> None:
-        boundary.require_top_level(tx, _WHAT)
-        self._state = state
+    def _keep(self, tx: Tracer, state: Variable) -> None:
         self._cancel()
         if self._write is not None:
             self._cancel = self._write(tx, state)
@@ -53,10 +46,12 @@ class Stream:
         return variables.emit(tx, torch.clone, [self.state(tx)])
 
     def set_state(self, tx: Tracer, state: Variable) -> None:
+        boundary.require_top_level(tx, _WHAT)
         self.advance(tx, variables.emit(tx, torch.clone, [state]))
         self.seed = variables.constant(None)
 
     def manual_seed(self, tx: Tracer, seed: Variable) -> None:
+        boundary.require_top_level(tx, _WHAT)
         if seed.python_type() is not int:
             variables.decline("a seed must be an int here. Convert it with int()")
         signed = seed
@@ -242,10 +237,13 @@ def _thread(tx: Tracer, node: torch.fx.Node, stock: Callable[[], Variable]) -> V
 
     # The node moves behind what has just been added to make the state, and its first users move with it.
     state = stream.state(tx)
-    pair = tensors.append(tx, _draws.threaded(node.target, stream.device), state.as_proxy().node, *node.args)
+    pair = tensors.append(
+        tx, _draws.threaded(node.target, stream.device), tensors.here(tx, state).node, *node.args
+    )
     pair.kwargs = node.kwargs
     for moved in _with_users(node):
         tensors.last_node(node.graph).append(moved)
+    node.meta[carried.DRAWN_BY] = node.target
     node.op, node.target, node.args, node.kwargs = "call_function", operator.getitem, (pair, 0), {}
     with tx.fake_mode:
         pair.meta["example_value"] = (node.meta.get("example_value"), variables.example(state).clone())
@@ -254,7 +252,9 @@ def _thread(tx: Tracer, node: torch.fx.Node, stock: Callable[[], Variable]) -> V
 
 
 def _is_ours(node: torch.fx.Node) -> bool:
-    return node.target in (operator.getitem, _draws.seeded)
+    """The draws in the subgraphs of a higher-order operator were met when those were traced."""
+    is_higher_order = isinstance(node.target, torch._ops.HigherOrderOperator)
+    return is_higher_order or node.target in (operator.getitem, _draws.seeded)
 
 
 def _with_users(node: torch.fx.Node) -> list[torch.fx.Node]:

@@ -11,6 +11,7 @@ from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
 DEFAULT_GENERATOR = "this is a default generator"
+_NEEDED_BY_OTHERS = (DEFAULT_GENERATOR, "The backward pass would draw others")
 
 
 def changes() -> Iterator[Undo]:
@@ -28,7 +29,7 @@ def _keep_out_of_the_graph(call: calls.Call) -> None:
 def apply() -> Iterator[Undo]:
     yield calls.intercept(torch.cuda.manual_seed, _keep_out_of_the_graph)
     yield calls.intercept(torch.cuda.manual_seed_all, _keep_out_of_the_graph)
-    concerned = fixes.mentioning("manual_seed", "_rng_state", "fork_rng", "initial_seed", DEFAULT_GENERATOR)
+    concerned = fixes.mentioning("manual_seed", "_rng_state", "fork_rng", "initial_seed", *_NEEDED_BY_OTHERS)
     # A generator's own methods have the same names, and need the default generators left alone.
     own = fixes.mentioning("Variable(Generator)", "_C.Generator", "Generator.")
     yield fixes.when(

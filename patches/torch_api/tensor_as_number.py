@@ -127,7 +127,9 @@ def _concerned(failure: retry.Failure) -> bool:
 
 
 def apply() -> Iterator[Undo]:
-    yield fixes.when(_concerned, "reading 0-d tensors before the operators that use them as numbers", changes)
+    yield fixes.when(
+        _concerned, "reading 0-d tensors before the operators that use them as numbers", changes, rank=-5
+    )
 
 
 def probe() -> None:

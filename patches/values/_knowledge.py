@@ -19,6 +19,9 @@ from ._slices import Impure, Slice
 Reading = Callable[[Any], Any]
 """Takes what the program needs from a real value: its truth, its elements or its shape."""
 
+SETTINGS = "settings"
+"""The key of the fix under which every `is_setting` is taken as it is."""
+COUNTS = "a buffer that gives a size is written to."
 _FEW = 64
 
 
@@ -76,7 +79,7 @@ def read(tx: Tracer, node: Node, reading: Reading, insist: bool = True) -> tuple
             raise Impure("it is read inside a branch, loop, checkpoint or other subgraph")
         nodes = _slices.needed(output.graph, [node])
         roots = _slices.roots(nodes)
-        if not asked and not roots <= known.settled:
+        if not asked and not all(root in known.settled or _is_bet_on(tx, root) for root in roots):
             return None
         piece = Slice.of(output, nodes)
         try:
@@ -92,13 +95,32 @@ def read(tx: Tracer, node: Node, reading: Reading, insist: bool = True) -> tuple
             raise Unknowable from reason
         except Unknowable:
             variables.decline(f"the value at {site(tx)} is not known ahead of the graph, because {reason}.")
-    if asked and reading is not bool:
+    tests_numbers = not _slices.fakes(node) and _may_bet()  # Such a test is seldom the last one.
+    if asked and (reading is not bool or tests_numbers):
         known.settled |= {root for root in roots if all(map(_is_small_integer, _slices.fakes(root)))}
     if asked:
         known.places[site(tx)] = None
     known.nodes.update(nodes)
     known.reads.append((nodes[-1], node, reading, answer))
     return (answer,)
+
+
+def is_setting(tx: Tracer, node: Node) -> bool:
+    """Whether it is an integer that a module keeps as a tensor, such as a stride."""
+    tensor = _slices.fakes(node)[0]
+    if tensor.dim() or tensor.is_floating_point():
+        return False
+    sources = [tracked.source for tracked in tx.output.tracked_fakes if tracked.fake is tensor]
+    return any("NNModule" in type(step).__name__ for source in sources for step in guards.path_of(source))
+
+
+def _may_bet() -> bool:
+    """Taking more values than it must speeds a trace up. Recompiles suggest that they do vary."""
+    return tracing.earlier_compiles() < 2
+
+
+def _is_bet_on(tx: Tracer, root: Node) -> bool:
+    return _may_bet() and any(fix.key == SETTINGS for fix in retry.in_force()) and is_setting(tx, root)
 
 
 def _is_small_integer(tensor: torch.Tensor) -> bool:
@@ -116,6 +138,8 @@ def install_guard(tx: Tracer) -> None:
     output, known = tx.output, tracing.notes(tx, Knowledge)
     if not known.reads:
         return
+    if any(_is_bet_on(tx, root) and _slices.is_written(root) for root in _slices.roots(list(known.nodes))):
+        variables.decline(COUNTS)
     checks: list[tuple[Reading, str]] = []
     due = collections.defaultdict(list)
     for last, node, reading, answer in known.reads:

@@ -20,9 +20,9 @@ from dynamo_polyfills.patch import Undo
 
 from . import _knowledge
 from ._knowledge import Knowledge, Reading, Site, Unknowable, read
-from ._slices import READERS, fakes
+from ._slices import READERS, Impure, fakes, needed, roots
 
-__all__ = ["Unknowable", "blamed_sites", "changes"]
+__all__ = ["Unknowable", "blamed_sites", "changes", "sizes_from_settings"]
 
 _TESTS = re.compile(r"(POP_)?JUMP\w*_IF_(TRUE|FALSE)\w*|UNARY_NOT")
 _item = operator.methodcaller("item")
@@ -48,6 +48,19 @@ def blamed_sites(failure: retry.Failure, needs_a_value: bool) -> list[Site]:
     sites = [origins[symbol][0] for symbol in symbols if symbol in origins]
     has_unknown_operand = symbols or any(map(_is_scalar, operands))
     return [*sites, _knowledge.site(tx)] if needs_a_value or has_unknown_operand else formats[-1:]
+
+
+def sizes_from_settings(failure: retry.Failure) -> bool:
+    """Whether the operator that failed was given numbers that come from modules' integer buffers alone."""
+    tx = failure.frames[0].tracer
+    graph = tx.output.graph
+    given = next(iter(reversed(graph.nodes))).all_input_nodes if graph.nodes else []
+    numbers = [node for node in given if any(not t.dim() and not t.is_floating_point() for t in fakes(node))]
+    try:
+        sources = roots(needed(graph, numbers))
+    except Impure:
+        return False
+    return bool(sources) and all(_knowledge.is_setting(tx, source) for source in sources)
 
 
 def _operands(failure: retry.Failure) -> list[Variable]:

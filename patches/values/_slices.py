@@ -45,7 +45,7 @@ def _storages(node: Node) -> set[int]:
     return {tensor.untyped_storage()._cdata for tensor in tensors}
 
 
-def _is_written(node: Node) -> bool:
+def is_written(node: Node) -> bool:
     return any(tensor.is_inference() or tensor._version for tensor in fakes(node))
 
 
@@ -82,7 +82,7 @@ def needed(graph: Graph, wanted: Iterable[Node]) -> list[Node]:
             if (node := pending.pop()) not in found:
                 found.add(node)
                 pending += () if is_fixed_size(node) else node.all_input_nodes
-                written |= _storages(node) if _is_written(node) else set()
+                written |= _storages(node) if is_written(node) else set()
         if written:
             pending = [node for node in graph.nodes if node not in found and _may_write(node, written)]
     found |= {node for node in graph.nodes if node.target in _AUTOCAST}
@@ -107,7 +107,7 @@ class Slice:
     def of(cls, output: Any, nodes: list[Node], after: Any = lambda node, copy: None) -> Slice:
         """`after(node, copy)` may add nodes behind each copy."""
         made = cls(Graph(), torch.nn.Module(), [], {})
-        written = [storage for n in roots(nodes) if _is_written(n) for storage in _storages(n)]
+        written = [storage for n in roots(nodes) if is_written(n) for storage in _storages(n)]
         if len(written) != len(set(written)):
             raise Impure("it comes from inputs that share memory and are written to")
         for node in sorted(nodes, key=lambda node: node.op != "placeholder"):
@@ -143,7 +143,7 @@ class Slice:
         if not isinstance(real, torch.Tensor):
             return copy
         is_safe = isinstance(real, torch.nn.Parameter) or not real.is_floating_point()
-        return copy if is_safe and not _is_written(node) else self.graph.call_method("clone", (copy,))
+        return copy if is_safe and not is_written(node) else self.graph.call_method("clone", (copy,))
 
     def now(self, node: Node) -> Any:
         """The node's value in the call that is being traced."""

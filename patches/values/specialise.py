@@ -29,12 +29,15 @@ _NEEDS_A_VALUE = (
     "Tensor.item",
     "Tensor.tolist",
 )
+_FROM_A_BACKEND = ("BackendCompilerFailed", "InductorError")
 _ATTEMPTS = 64
 
 
 def _remedy(failure: retry.Failure) -> retry.Fix | None:
-    if failure.export or not failure.frames or len(failure.tried) > _ATTEMPTS:
+    if failure.export or len(failure.tried) > _ATTEMPTS:
         return None
+    if not failure.frames:  # The backend may reject what a branch was converted to.
+        return _withdraw(failure) if failure.mentions(*_FROM_A_BACKEND) else None
     from ._reads import Unknowable, blamed_sites, changes
 
     _raising.note(failure, has_values=any(fix.changes is changes for fix in failure.fixes))
@@ -46,8 +49,26 @@ def _remedy(failure: retry.Failure) -> retry.Fix | None:
             if site not in failure.tried:
                 return retry.Fix(site, f"taking the value at {site} as it is now", changes)
     converted = {id(fix.code[1]) for fix in failure.fixes if fix.code}
-    suspect = needs_a_value or failure.notes or failure.mentions("dynamo-polyfills declined")
+    suspect = (
+        needs_a_value
+        or failure.notes
+        or failure.mentions("dynamo-polyfills declined", "StringFormatVariable")
+    )
     return _withdraw(failure) if suspect or id(failure.frames[0].code) in converted else None
+
+
+def _take_settings(failure: retry.Failure) -> retry.Fix | None:
+    """Padding that is computed from a module's buffers would make every later size depend on data."""
+    if failure.export or not failure.frames:
+        return None
+    from ._knowledge import COUNTS, SETTINGS
+    from ._reads import changes, sizes_from_settings
+
+    if failure.mentions(COUNTS):
+        return retry.Fix(COUNTS, "going back on the sizes in buffers", withdraws=(SETTINGS,))
+    if failure.mentions("PendingUnbackedSymbolNotFound") and sizes_from_settings(failure):
+        return retry.Fix(SETTINGS, "taking the sizes in the modules' buffers as they are", changes)
+    return None
 
 
 def _withdraw(failure: retry.Failure) -> retry.Fix | None:
@@ -62,6 +83,7 @@ def _withdraw(failure: retry.Failure) -> retry.Fix | None:
 
 
 def apply() -> Iterator[Undo]:
+    yield retry.register(_take_settings, rank=-15)
     yield retry.register(_remedy, rank=100)
     yield wrap(torch._dynamo.convert_frame, "_compile", _raising.raise_as_eager)
 

@@ -1,0 +1,83 @@
+"""After a run of the graph, arranges that an input which the path did not use gets no gradient at all.
+
+That depends on the path, which is known by then, and on the results that the caller differentiates.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ._logic import Steps
+
+Edge = tuple[Any, int]
+
+
+@dataclass
+class Reach:
+    steps: Steps
+    """Computes the conditions from the graph's flags."""
+    groups: list[tuple[list[Any], dict[int | None, int]]]
+    """Inputs, and for each result that may depend on them the place of its condition.
+
+    None stands for the results that always count.
+    """
+
+    def placed(self, place: dict[Any, int]) -> Reach:
+        """The same, with positions for placeholders."""
+        groups = [([place[node] for node in nodes if node in place], row) for nodes, row in self.groups]
+        return replace(self, groups=groups)
+
+    def withhold(
+        self,
+        flags: list[bool],
+        args: Sequence[Any],
+        outputs: Sequence[Any],
+        written: list[int],
+        overwritten: set[Edge],
+    ) -> None:
+        holds = [False, True]
+        for flag, then, otherwise in self.steps:
+            holds.append(holds[then if flags[flag] else otherwise])
+        needs: dict[Edge, set[Any]] = {}
+        for inputs, row in self.groups:
+            results = {result for result, place in row.items() if holds[place]}
+            if len(results) < len(row) and None not in results:
+                needs.update(dict.fromkeys(edges([args[index] for index in inputs]), results))
+        if not needs:
+            return
+        used: set[int] = set()
+        for result in set[Any]().union(*needs.values()):
+            outputs[result].register_hook(functools.partial(_note_use, used, result))
+        inputs_before = edges([arg for index, arg in enumerate(args) if index not in written]) | overwritten
+        pending = [node for node, _ in edges([*outputs, *(args[index] for index in written)])]
+        seen = {None, *(node for node, _ in inputs_before)}
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += [parent for parent, _ in node.next_functions]
+                if not needs.keys().isdisjoint(node.next_functions):
+                    node.register_hook(
+                        functools.partial(_without, used, [*map(needs.get, node.next_functions)])
+                    )
+
+
+def edges(values: Sequence[Any]) -> set[Edge]:
+    found = [value for value in values if isinstance(value, torch.Tensor) and value.requires_grad]
+    return {tuple(torch.autograd.graph.get_gradient_edge(tensor))[:2] for tensor in found}
+
+
+def _note_use(used: set[int], result: int, gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        used.add(result)
+
+
+def _without(used: set[int], needs: list[Any], gradients: Sequence[Any], _: Any) -> tuple[Any, ...]:
+    return tuple(
+        None if results is not None and used.isdisjoint(results) else gradient
+        for results, gradient in zip(needs, gradients, strict=True)
+    )
