@@ -61,13 +61,18 @@ def default_state(device: str) -> torch.Tensor:
 
 def set_default_state(device: str, state: torch.Tensor) -> None:
     if device == "cpu":
-        torch.set_rng_state(state)
+        torch.set_rng_state(_at_the_start(state))
     else:
-        torch.get_device_module(torch.device(device)).set_rng_state(state, device)
+        torch.get_device_module(torch.device(device)).set_rng_state(_at_the_start(state), device)
 
 
 def revive(device: str, state: torch.Tensor) -> torch.Generator:
-    return torch.Generator(device).set_state(state)
+    return torch.Generator(device).set_state(_at_the_start(state))
+
+
+def _at_the_start(state: torch.Tensor) -> torch.Tensor:
+    """A state with a storage offset, as a loop's backward pass hands over, crashes the process."""
+    return state.clone() if state.storage_offset() else state
 
 
 def _encode(value: Any, tensors: list[torch.Tensor], numbers: list[Any]) -> Any:

@@ -133,7 +133,8 @@ def _generator() -> NoReturn:
 def _drop_marker(marker: torch.fx.Node) -> None:
     if marker.users:
         variables.decline("a generator is passed to something that is not traced as a random operator")
-    marker.graph.erase_node(marker)
+    if not marker._erased:
+        marker.graph.erase_node(marker)
 
 
 class Generator(StandIn):
@@ -218,6 +219,8 @@ def _thread(tx: Tracer, node: torch.fx.Node, stock: Callable[[], Variable]) -> V
     # `generator=None` would pick an overload that takes no symbolic sizes.
     node.kwargs = {key: value for key, value in node.kwargs.items() if not any(value is m for m in markers)}
     node.args = torch.fx.map_arg(node.args, lambda other: None if other in markers else other)
+    for marker in node.graph.find_nodes(op="call_function", target=_generator) if markers else ():
+        _drop_marker(marker)  # A branch's graph is complete long before the whole one.
     devices = set()
 
     def watch(op: Any, args: Any, kwargs: Any) -> None:

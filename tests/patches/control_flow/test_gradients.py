@@ -210,10 +210,6 @@ def test_layer_drop_that_is_switched_off(agrees):
     agrees(program, grad=True)
 
 
-def test_dropout_in_an_arm_is_declined(declines):
-    declines(lambda x: nn.functional.dropout(x, 0.5) if x.sum() > 0 else x + 1, "random numbers", *CALLS[0])
-
-
 @pytest.mark.torch("2.7-2.8")
 def test_loop_gradients_are_declined_where_torch_has_none(declines):
     declines(loop, "takes torch 2.9", *CALLS[0], None, None)

@@ -212,3 +212,15 @@ def test_popping_a_missing_key():
         return x + 1, caught(lambda: options.pop("gain"), KeyError)
 
     assert_compiles(fn, (X, {}), (X, {"gain": 3}), fullgraph=False)
+
+
+@pytest.mark.torch("2.7-2.15")
+def test_a_mapping_proxy_never_misses_a_write_to_its_own_dict():
+    def fn(x, proxy, table):
+        table["gain"] = 5
+        return x * proxy.get("gain")
+
+    compiled, own = torch.compile(fn, backend="eager"), {"gain": 2}
+    assert compiled(torch.ones(()), types.MappingProxyType(own), {"gain": 2}) == 2
+    assert not torch._dynamo.utils.counters["graph_break"]
+    assert compiled(torch.ones(()), types.MappingProxyType(own), own) == 5

@@ -119,3 +119,23 @@ def test_while_loop_carries_one_tensor_twice_and_reads_it():
         return torch._higher_order_ops.while_loop(lambda n, y, z: n < 3, body, (torch.tensor(0), x, x))[1:]
 
     assert_same(tuple(torch.compile(fn, fullgraph=True, backend="aot_eager")(X)), (X * 1.875, X * 8))
+
+
+@pytest.mark.torch("2.6-2.13")
+@pytest.mark.parametrize(
+    "check, error",
+    [
+        (lambda ok: torch._check_tensor_all(ok), RuntimeError),
+        (lambda ok: torch._check_tensor_all(ok, lambda: "too small"), RuntimeError),
+        (lambda ok: torch._check_tensor_all_with(ValueError, ok, lambda: "too small"), ValueError),
+    ],
+)
+def test_a_check_on_a_tensor_holds_on_every_call(check, error):
+    def program(x):
+        check(x > 0)
+        return x + 1
+
+    compiled = torch.compile(program, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(torch.ones(2)), torch.full((2,), 2.0))
+    with pytest.raises(error):
+        compiled(torch.tensor([1.0, -1.0]))

@@ -147,3 +147,41 @@ def test_any_sequence_of_values_matches_eager(values):
         return {size: x[:size].sum() for size in sizes.tolist()}
 
     assert_compiles(fn, *((X, torch.tensor(sizes)) for sizes in values), backend="eager")
+
+
+class Padded(torch.nn.Module):
+    def __init__(self, counts=False):
+        super().__init__()
+        self.counts = counts
+        self.register_buffer("stride", torch.tensor(4))
+
+    def forward(self, x):
+        y = torch.nn.functional.pad(x, (0, -x.shape[0] % self.stride))
+        if self.counts:
+            self.stride += 1
+        return y * 2
+
+
+def graphs_of(model):
+    graphs = []
+    return graphs, torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+
+
+@pytest.mark.torch("2.8-2.16")
+def test_sizes_from_a_modules_buffers_are_fixed_until_they_keep_changing():
+    model, x = Padded(), torch.ones(5)
+    graphs, compiled = graphs_of(model)
+    for stride in range(4, 16):
+        model.stride.fill_(stride)
+        assert torch.equal(compiled(x), model(x))
+    (result,) = graphs[0].graph.find_nodes(op="output")[0].all_input_nodes
+    assert type(result.meta["example_value"].shape[0]) is int
+    assert len(graphs) == 3
+
+
+@pytest.mark.torch("2.8-2.16")
+def test_a_size_from_a_buffer_that_counts_is_not_fixed():
+    reference, (graphs, compiled) = Padded(counts=True), graphs_of(Padded(counts=True))
+    for _ in range(4):
+        assert torch.equal(compiled(torch.ones(5)), reference(torch.ones(5)))
+    assert len(graphs) == 1
