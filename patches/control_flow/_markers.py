@@ -75,7 +75,7 @@ def hold(tx: Tracer, number: Variable, value: Variable) -> Variable:
 
 
 def truth(tx: Tracer, value: Variable, *, negate: bool = False) -> Variable:
-    if type(value) is kinds.ConstantVariable:
+    if issubclass(type(value), kinds.ConstantVariable):
         return variables.constant(bool(value.value) != negate)
     if not is_dynamic(value):
         return variables.constant(variables.inline(tx, _truth, [value]).as_python_constant() != negate)

@@ -92,7 +92,7 @@ class Handover:
             return lambda slots, inputs: inputs[position]
         if type(variable) is kinds.TupleVariable:
             return self._call(lambda *items: items, variable.items)
-        if variable.source is not None and type(variable) is not kinds.ConstantVariable:
+        if variable.source is not None and not isinstance(variable, kinds.ConstantVariable):
             return self._existing(variable.source, self._real(variable))
         if type(variable) is kinds.NestedUserFunctionVariable:
             return self._function(variable)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +30,14 @@ def define(signature: str, run: Callable[..., Any], fake: Callable[..., Any], *t
     torch.library.impl(qualified, "default", torch._dynamo.disable(run))
     torch.library.register_fake(qualified, fake)
     return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Autograd is switched off inside an operator."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
 
 
 def carrier(payload: Any = None) -> torch.Tensor:

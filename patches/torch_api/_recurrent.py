@@ -7,7 +7,6 @@ forward operator keeps eager's autograd graph on a carrier tensor, and the backw
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,15 +14,7 @@ import torch
 from dynamo_polyfills.hooks import calls, variables
 from dynamo_polyfills.hooks.variables import Variable
 
-from ._operators import carrier, define, emit_opaque, serial, unload
-
-
-@contextlib.contextmanager
-def _recording() -> Iterator[None]:
-    """Autograd is switched off inside an operator."""
-    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():
-        yield
+from ._operators import carrier, define, emit_opaque, recording, serial, unload
 
 
 def _kernel(mode: str, values: Any, batch_sizes: Any, *options: Any) -> tuple[torch.Tensor, ...]:
@@ -40,7 +31,7 @@ def _forward(mode: str, values: Any, batch_sizes: Any, wanted: Any, borrowed: An
         stack.enter_context(torch.autocast(values[0].device.type, autocast, enabled=autocast is not None))
         if not any(wanted):
             return [*(t.contiguous() for t in _kernel(mode, values, batch_sizes, *options)), carrier()]
-        stack.enter_context(_recording())
+        stack.enter_context(recording())
         # The graph reuses its buffers, so autograd must hold none of them.
         values = [
             (value.detach().clone() if copy else value.detach()).requires_grad_(bool(flag))
@@ -64,7 +55,7 @@ def _fake_forward(mode: str, values: Any, batch_sizes: Any, wanted: Any, borrowe
 
 def _backward(tape: torch.Tensor, grads: Any, like: Any) -> list[torch.Tensor]:
     results, values = unload(tape)
-    with _recording():
+    with recording():
         found = torch.autograd.grad(results, values, grads, retain_graph=True)
     return [grad.clone(memory_format=torch.contiguous_format) for grad in found]
 
