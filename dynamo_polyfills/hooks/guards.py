@@ -91,7 +91,10 @@ def name_of(source: Any) -> str:
 
 def path_of(source: Any) -> list[Any]:
     """A source, and then each that it starts from."""
-    return [source, *path_of(source.base)] if isinstance(source, torch._guards.ChainedSource) else [source]
+    path = [source]
+    while (source := getattr(source, "base", None)) is not None:
+        path.append(source)
+    return path
 
 
 def value_at(tx: Tracer, source: Any) -> Any:

@@ -18,8 +18,8 @@ from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
 
-class _Checkpoints(list[dict[tuple[Variable, str], Variable]]):
-    """For each checkpoint being traced: the attributes that it has assigned, and their values before."""
+class _Checkpoints(list[dict[tuple[Variable, str], list[Variable]]]):
+    """For each checkpoint being traced: the attributes that it has assigned, each with its values in turn."""
 
 
 def _checkpoint(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
@@ -29,9 +29,9 @@ def _checkpoint(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
     try:
         result = stock(*args, **kwargs)
     finally:
-        originals = checkpoints.pop()
-    for (owner, name), original in originals.items():
-        if not _is_same(objects.stores(tx, owner)[name].realize(), original):
+        assigned = checkpoints.pop()
+    for (_, name), values in assigned.items():
+        if not _is_same(values[0].realize(), values[-1].realize()):
             variables.decline(
                 f"a checkpoint leaves `{name}` changed, and eager runs it twice. Set it outside."
             )
@@ -45,13 +45,13 @@ def _is_same(one: Variable, other: Variable) -> bool:
 
 
 def _store(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
-    tx, (owner, name) = tracing.current(), args[:2]
+    tx, (owner, name, value) = tracing.current(), args[:3]
     checkpoints = tx and tracing.notes(tx, _Checkpoints)
     if not checkpoints or len(checkpoints) != len(tx.output.tracers) - 1 or not _has(owner, name):
         return stock(*args, **kwargs)
-    for originals in checkpoints:
-        if (owner, name) not in originals:
-            originals[owner, name] = variables.attribute(tx, owner, name).realize()
+    before = variables.attribute(tx, owner, name)
+    for assigned in checkpoints:
+        assigned.setdefault((owner, name), [before]).append(value)
     undo = combine(_allowed(tx))
     try:
         stock(*args, **kwargs)

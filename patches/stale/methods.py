@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import frames, guards, variables
+from dynamo_polyfills.hooks import frames, guards, tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -45,7 +45,14 @@ def _guard(tx: Tracer, callee: Variable, receiver: Variable) -> None:
         _guard_code(tx, function, [])
 
 
+class _Guarded(set[Any]):
+    """The functions that one trace has guarded. Each guard costs a walk of the stack, even a repeated one."""
+
+
 def _guard_code(tx: Tracer, holder: Any, path: list[str]) -> None:
+    if (key := (id(holder), *path)) in (guarded := tracing.notes(tx, _Guarded)):
+        return
+    guarded.add(key)
     source = variables.pin(tx, holder)
     for name in (*path, "__code__"):
         source = torch._dynamo.source.AttrSource(source, name)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import guards, variables
+from dynamo_polyfills.hooks import guards, tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -26,11 +26,17 @@ def _guard_emptiness(stock: Any, builder: Any, args: Any, kwargs: Any) -> None:
         builder.SEQUENCE_LENGTH(guard)
 
 
+class _GlobalTables:
+    """Noted on a trace that has guarded them."""
+
+
 def _guard_global_tables(stock: Any, module: Variable, args: Any, kwargs: Any) -> Variable:
     tx = args[0] if args else kwargs["tx"]
-    for table in ("forward_pre", "forward", "backward_pre", "backward"):
-        source = variables.module_source(tx, "torch.nn.modules.module", f"_global_{table}_hooks")
-        guards.install(source, "SEQUENCE_LENGTH")
+    if not tracing.notes_if_any(tx, _GlobalTables):
+        tracing.notes(tx, _GlobalTables)
+        for table in ("forward_pre", "forward", "backward_pre", "backward"):
+            source = variables.module_source(tx, "torch.nn.modules.module", f"_global_{table}_hooks")
+            guards.install(source, "SEQUENCE_LENGTH")
     return stock(*args, **kwargs)
 
 

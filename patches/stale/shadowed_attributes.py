@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import guards, variables
+from dynamo_polyfills.hooks import guards, tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -21,19 +20,29 @@ def _guard_fallback(stock: Any, module: Variable, args: Any, kwargs: Any) -> Var
     tx, name = args
     if module.source is not None and name not in vars(module.value):
         if variables.can_pin(tx):
-            guards.custom(module.source, _not_hidden(name))
+            tracing.notes(tx, _Members).add(module.source, name)
         else:  # Only stock's kinds of guard can be saved.
             guards.absent_from_instance(module.source, module.value, name)
     return stock(*args, **kwargs)
 
 
-@functools.cache
-def _not_hidden(name: str) -> Any:
-    def NOT_HIDDEN(builder: Any, guard: Any) -> None:
-        if not _module_tree.add(builder, guard.originating_source, "absent", name):
-            builder.NOT_PRESENT_IN_GENERIC_DICT(guard, attr=name)
+class _Members:
+    """The members that one trace has read. They share a guard, since making one walks the stack."""
 
-    return NOT_HIDDEN
+    def __init__(self) -> None:
+        self.read: dict[tuple[Any, str], None] = {}
+
+    def add(self, module: Any, name: str) -> None:
+        read = self.read
+
+        def NOT_HIDDEN(builder: Any, _: Any) -> None:
+            for source, member in read:
+                if not _module_tree.add(builder, source, "absent", member):
+                    builder.NOT_PRESENT_IN_GENERIC_DICT(source.make_guard(NOT_HIDDEN), attr=member)
+
+        if not read:
+            guards.custom(module, NOT_HIDDEN)
+        read[module, name] = None
 
 
 def apply() -> Iterator[Undo]:

@@ -1,4 +1,4 @@
-"""`ctc_loss` with lengths that are tensors stops a trace: the size of a buffer of its kernel depends on them."""
+"""`ctc_loss` stops a trace if the lengths are tensors: they decide the size of a buffer of its kernel."""
 
 from __future__ import annotations
 
