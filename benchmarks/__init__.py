@@ -1,1 +1,1 @@
-"""Benchmarks. `python -m benchmarks` runs them all, and `python -m benchmarks attention` runs one."""
+"""Benchmarks. `python -m benchmarks` runs them all, and `python -m benchmarks breaks` runs one."""

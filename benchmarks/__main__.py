@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SUPPORT = {"__main__", "decoder", "timing"}
+SUPPORT = {"__main__", "decoder", "layers", "timing"}
 
 
 def main() -> int:

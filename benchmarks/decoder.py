@@ -1,6 +1,5 @@
 """A small grouped-query decoder with a slot in each layer for the code under test."""
 
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-
-from .timing import Timing, Variant, race
 
 DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
 HEADS, KV_HEADS = 4, 2
@@ -71,16 +68,3 @@ def step(
     x = torch.randn(1, tokens, width, device=DEVICE, dtype=dtype)
     torch.set_grad_enabled(train)
     return (lambda: call(x).sum().backward()) if train else (lambda: call(x))
-
-
-def four_ways(written: dict[str, Any], by_hand: dict[str, Any], **size: Any) -> dict[str, Timing]:
-    """Time the code as written in eager, stock and patched torch, and as fixed by hand on stock torch."""
-    build, whole = functools.partial(functools.partial, step, **size), {"fullgraph": True}
-    return race(
-        {
-            "eager": Variant(build(**written)),
-            "stock": Variant(build(**written, options={})),
-            "patched": Variant(build(**written, options=whole), patched=True),
-            "by hand": Variant(build(**by_hand, options=whole)),
-        }
-    )

@@ -1,13 +1,17 @@
 """What the package costs a process that does not need it."""
 
 import functools
+import gc
 import json
 import os
 import statistics
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 
 from .decoder import step
+from .layers import consult_settings
 from .timing import Variant, race, report
 
 # Each share is taken within one process, because whole imports vary by more than the package costs.
@@ -42,11 +46,46 @@ def startup(runs: int = 7) -> None:
     )
 
 
+def compile_time(backend: str, pairs: int) -> None:
+    """In turns within one process, which has compiled once before, and without torch's caches of graphs."""
+    import torch
+
+    import dynamo_polyfills
+
+    def seconds(switch: Callable[[], None]) -> float:
+        switch()
+        torch._dynamo.reset()
+        call = step(options={"fullgraph": True, "backend": backend})
+        gc.collect()
+        start = time.process_time()
+        call()
+        return time.process_time() - start
+
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        seconds(dynamo_polyfills.apply)
+        samples = [(seconds(dynamo_polyfills.revert), seconds(dynamo_polyfills.apply)) for _ in range(pairs)]
+    stock, patched = map(statistics.median, zip(*samples, strict=True))
+    ratio = statistics.median(after / before for before, after in samples)
+    print(f"| {backend} | {stock:.2f} | {patched:.2f} | {ratio:.3f} |", flush=True)
+
+
 def main() -> None:
     startup()
-    build = functools.partial(step, options={"fullgraph": True})
-    timings = race({"stock": Variant(build), "patched": Variant(build, patched=True)}, rounds=201)
-    report("A decoder that needs no patch: 12 layers, width 64, 1 token", timings, "stock")
+    print(
+        "\nCompiling a decoder that needs no patch\n\n| backend | stock, CPU s | patched | ratio |\n|---|---|---|---|"
+    )
+    compile_time("inductor", 7)
+    compile_time("eager", 15)
+    build = functools.partial(functools.partial, step, options={"fullgraph": True})
+    variants = {
+        "stock": Variant(build()),
+        "patched": Variant(build(), patched=True),
+        "patched, reading `os.getenv` and a cached function": Variant(
+            build(hook=consult_settings), patched=True
+        ),
+    }
+    report("Calling it: 12 layers, width 64, 1 token", race(variants, rounds=201), "stock")
 
 
 if __name__ == "__main__":
