@@ -72,9 +72,8 @@ def compile_time(backend: str, pairs: int) -> None:
 
 def main() -> None:
     startup()
-    print(
-        "\nCompiling a decoder that needs no patch\n\n| backend | stock, CPU s | patched | ratio |\n|---|---|---|---|"
-    )
+    print("\nCompiling a decoder that needs no patch\n")
+    print("| backend | stock, CPU s | patched | ratio |\n|---|---|---|---|")
     compile_time("inductor", 7)
     compile_time("eager", 15)
     build = functools.partial(functools.partial, step, options={"fullgraph": True})
