@@ -75,7 +75,8 @@ class Failure:
     def operator(self) -> torch.fx.Node | None:
         """The node of the graph that failed on fake tensors, if one did."""
         steps = (frame for error in chain(self.error) for frame, _ in traceback.walk_tb(error.__traceback__))
-        return next((step.f_locals["node"] for step in steps if step.f_code.co_name == "run_node"), None)
+        nodes = (step.f_locals.get("node") for step in steps if step.f_code.co_name == "run_node")
+        return next(filter(None, nodes), None)
 
     def is_inside(self, file: str, *functions: str) -> bool:
         """Whether tracing stopped under one of these functions of a file such as `nn/init.py`."""

@@ -102,12 +102,12 @@ def _keeps_recompiling(tx: Tracer) -> bool:
 
 
 def is_plain_enum(cls: Any) -> bool:
-    """Whether only the `enum` module's code runs when its members are looked up, combined or printed."""
+    """Whether only the standard library's code runs when its members are looked up, combined or printed."""
     if not isinstance(cls, enum.EnumMeta):
         return False
     hooks = [value for base in cls.__mro__ for name, value in vars(base).items() if name.endswith("_")]
     functions = [getattr(hook, "__func__", hook) for hook in hooks]
-    return all(each.__module__ == "enum" for each in functions if inspect.isfunction(each))
+    return all(each.__module__ in ("enum", "re") for each in functions if inspect.isfunction(each))
 
 
 def is_named_tuple(cls: type) -> bool:

@@ -50,11 +50,27 @@ def _bind(call: calls.Call) -> Variable | None:
     return result
 
 
+def _apply_defaults(self: Any) -> None:
+    """Without the original's `try` in a loop, which these releases trace wrongly on Python 3.10."""
+    given = self.arguments
+    complete: dict[str, Any] = {}
+    for name, parameter in self._signature.parameters.items():
+        if name in given:
+            complete[name] = given[name]
+        elif parameter.default is not inspect.Parameter.empty:
+            complete[name] = parameter.default
+        elif parameter.kind is inspect.Parameter.VAR_POSITIONAL:
+            complete[name] = ()
+        elif parameter.kind is inspect.Parameter.VAR_KEYWORD:
+            complete[name] = {}
+    self.arguments = complete
+
+
 def apply() -> Iterator[Undo]:
     yield calls.intercept(inspect.Signature.bind, _bind)
     yield calls.intercept(inspect.Signature.bind_partial, _bind)
     yield calls.intercept(vars(inspect.Signature)["parameters"].fget, _parameters)
-    yield enter(inspect.BoundArguments.apply_defaults)
+    yield calls.redirect(inspect.BoundArguments.apply_defaults, _apply_defaults)
     for cls in (inspect.Parameter, inspect.BoundArguments):
         for member in vars(cls).values():
             if isinstance(member, property):

@@ -40,7 +40,7 @@ values = filled(
 )  # fmt: skip
 simple = filled(
     ["{0} = {1}", "{0} = {1}", "{0} = {1}", "k += 1", "{0} += ({1}) * 1", "{0}[0] = 1.5", "a, b = b, a",
-     "state['t'] = {1}", "{0} = state['t'] * 1"],
+     "state['t'] = {1}", "{0} = state['t'] * 1", "state['sum'].add_({1})", "{0} = {1} * torch.rand(3)"],
     names, values,
 )  # fmt: skip
 
@@ -75,10 +75,10 @@ def blocks(draw, depth, in_loop=False):
 
 @st.composite
 def programs(draw):
-    start = "a, b, k, state = x * 2, y + 1, 0, {'t': y * 3}"
+    start = "a, b, k, state = x * 2, y + 1, 0, {'t': y * 3, 'sum': torch.zeros(3)}"
     grad = draw(st.sampled_from([False] * 5 + [True]))
     middle = draw(blocks(1 if grad else 2))  # The backward pass of deep nests takes long to compile.
-    body = f"{start}\n{middle}\n{draw(simple)}\nreturn {draw(values)}, k"
+    body = f"{start}\n{middle}\n{draw(simple)}\nreturn {draw(values)} + state['sum'], k"
     return f"def program(x, y):\n{textwrap.indent(body, '    ')}\n", grad
 
 

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import gc
 import inspect
+import sys
 import types
 import weakref
 
 import pytest
 import torch
 
+from dynamo_polyfills import releases
 from dynamo_polyfills.probing import assert_compiles, assert_scenario
 from tests.patches.python.programs import X, caught, expressions, whole
 
@@ -56,6 +58,9 @@ def test_a_suppressed_key_error(x, options):
     return x + 1
 
 
+@pytest.mark.skipif(
+    sys.version_info < (3, 11) and releases.current() < (2, 7), reason="Dynamo cannot raise again there"
+)
 @whole()
 def test_suppress_lets_other_errors_through(x):
     def look_up():
