@@ -46,6 +46,9 @@ def fresh_dynamo():
     static = torch._dynamo.config.patch(assume_static_by_default=True)
     with warnings.catch_warnings(), mock.patch.dict(settings), static:
         yield
+    if releases.current() == (2, 11):  # Exporting a compiled submodule leaves Dynamo skipping resumed frames.
+        frames = torch._C._dynamo.eval_frame
+        frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ No function is changed, and Dynamo carries out none of the model's Python side e
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
@@ -35,16 +36,14 @@ _ABOUT_COND = (
 
 
 def _export(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    stock = functools.partial(_without_leaks, stock)
     if kwargs.get("strict", True):
         return stock(*args, **kwargs)
     model = args[0] if args else kwargs["mod"]
     before = _attributes(model)
-    hooks = torch.nn.modules.module._global_buffer_registration_hooks
-    hooks_before = [(hooks, hooks.copy())]
     try:
         return stock(*args, **kwargs)
     except Exception as error:
-        _restore(hooks_before)  # A failed export leaves its own hook behind, on every module in the process.
         if not _is_curable(error):
             raise
         failure = error
@@ -62,6 +61,17 @@ def _export(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if graph := vars(failure).get("held_back_graph"):
         print(graph, file=sys.stderr)
     raise failure
+
+
+def _without_leaks(export: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A failed export leaves its own hook behind, on every module in the process."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    before = [(hooks, hooks.copy())]
+    try:
+        return export(*args, **kwargs)
+    except Exception:
+        _restore(before)
+        raise
 
 
 def _hold_back_the_partial_graph(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ import functools
 import importlib
 import json
 import re
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -35,6 +36,8 @@ _FUNCTIONS = (
     ("fnmatch", "filter fnmatch fnmatchcase translate", _ON_VALUES),
     ("fractions", "Fraction", Rules()),
     ("pathlib", "Path PurePath PurePosixPath", _ON_VALUES),
+    ("os.path", "normpath splitroot" if sys.version_info >= (3, 12) else "normpath", _ON_VALUES),
+    ("sys", "intern", _ON_VALUES),
     ("statistics", "fmean geometric_mean harmonic_mean mean median median_high median_low mode", _ON_VALUES),
     ("statistics", "pstdev pvariance quantiles stdev variance", _ON_VALUES),
     ("struct", "calcsize pack unpack", _ON_VALUES),

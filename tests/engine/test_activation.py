@@ -28,8 +28,8 @@ assert not {"torch._dynamo", "dynamo_polyfills.registry", "rich"} & set(sys.modu
 import dynamo_polyfills
 assert {s.id: s.state for s in dynamo_polyfills.status()}["sdpa.params"] == "waiting"
 assert "torch._dynamo" not in sys.modules
-with ThreadPoolExecutor(1) as pool:
-    assert pool.submit(compiles).result()
+pool = ThreadPoolExecutor(1)  # A CUDA build of 2.11 without a driver crashes once this thread has ended.
+assert pool.submit(compiles).result()
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 torch._dynamo.reset()
 assert compiles()
