@@ -52,7 +52,8 @@ class Reach:
             return
         used: set[int] = set()
         for result in set[Any]().union(*needs.values()):
-            outputs[result].register_hook(functools.partial(_note_use, used, result))
+            for node, place in edges([outputs[result]]):
+                node.register_prehook(functools.partial(_note_use, used, result, place))
         inputs_before = edges([arg for index, arg in enumerate(args) if index not in written]) | overwritten
         pending = [node for node, _ in edges([*outputs, *(args[index] for index in written)])]
         seen = {None, *(node for node, _ in inputs_before)}
@@ -71,8 +72,8 @@ def edges(values: Sequence[Any]) -> set[Edge]:
     return {tuple(torch.autograd.graph.get_gradient_edge(tensor))[:2] for tensor in found}
 
 
-def _note_use(used: set[int], result: int, gradient: torch.Tensor | None) -> None:
-    if gradient is not None:
+def _note_use(used: set[int], result: int, place: int, gradients: Sequence[Any]) -> None:
+    if gradients[place] is not None:
         used.add(result)
 
 

@@ -37,7 +37,8 @@ def _remedy(failure: retry.Failure) -> retry.Fix | None:
     if failure.export or len(failure.tried) > _ATTEMPTS:
         return None
     if not failure.frames:  # The backend may reject what a branch was converted to.
-        return _withdraw(failure) if failure.mentions(*_FROM_A_BACKEND) else None
+        cause = " ".join(str(failure.error).split())[:300]
+        return _withdraw(failure, f" ({cause})") if failure.mentions(*_FROM_A_BACKEND) else None
     from ._reads import Unknowable, blamed_sites, changes
 
     _raising.note(failure, has_values=any(fix.changes is changes for fix in failure.fixes))
@@ -71,14 +72,14 @@ def _take_settings(failure: retry.Failure) -> retry.Fix | None:
     return None
 
 
-def _withdraw(failure: retry.Failure) -> retry.Fix | None:
+def _withdraw(failure: retry.Failure, cause: str = "") -> retry.Fix | None:
     """Go back on converting a function's control flow, so that its branches ask for their values again."""
     conversions = [fix for fix in reversed(failure.fixes) if fix.code]
     on_the_stack = [
         fix for frame in failure.frames for fix in conversions if fix.code and fix.code[1] is frame.code
     ]
     for fix in on_the_stack + conversions:
-        return retry.Fix(("withdraw", fix.key), f"going back on {fix.summary}", withdraws=(fix.key,))
+        return retry.Fix(("withdraw", fix.key), f"going back on {fix.summary}{cause}", withdraws=(fix.key,))
     return None
 
 

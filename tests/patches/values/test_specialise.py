@@ -185,3 +185,18 @@ def test_a_size_from_a_buffer_that_counts_is_not_fixed():
     for _ in range(4):
         assert torch.equal(compiled(torch.ones(5)), reference(torch.ones(5)))
     assert len(graphs) == 1
+
+
+@pytest.mark.torch("2.7-2.16")
+def test_a_branch_that_the_backend_rejects_is_specialised():
+    def without_cond(graph, _):
+        if graph.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
+            raise NotImplementedError("this backend has no cond")
+        return graph
+
+    def program(x):
+        return x.cumsum(0) if x.sum() > 0 else x - 1
+
+    compiled = torch.compile(program, fullgraph=True, backend=without_cond)
+    for x in (torch.ones(2), -torch.ones(2)):
+        assert torch.equal(compiled(x), program(x))
