@@ -104,22 +104,23 @@ def _plan_reach(
     graded = {index: node for index, node in enumerate(results) if _requires_grad(node)}
     alone = {i: [node] for i, node in graded.items() if len(graded) > 1 and owners[storage(fake(node))] == 1}
     others = [*(node for index, node in graded.items() if index not in alone), *epilogue.written]
-    rows: dict[Node, list[Any]] = collections.defaultdict(list)
-    for result, nodes in (*alone.items(), (None, others)):
+    seeds: list[tuple[Any, list[Node]]] = [*alone.items(), *[(None, others)] * bool(others)]
+    rows: dict[Node, list[Any]] = {node: [] for node in flow.inputs if node.users}
+    for result, nodes in seeds:
         for node, when in flow.arrivals(dict.fromkeys(nodes, True)):
-            rows[node] += [] if when is False else [(result, when)]
+            if node in rows and when is not False:
+                rows[node].append((result, when))
     groups = collections.defaultdict(list)
     for node, row in rows.items():
-        if node.users and (None, True) not in row and (not row or any(when is not True for _, when in row)):
-            groups[tuple(row) or ((None, False),)].append(node)
+        if (None, True) not in row and row != [(result, True) for result, _ in seeds]:
+            groups[tuple(row)].append(node)
     if groups:
         steps, places = program(
             (when for row in groups for _, when in row),
             lambda predicate: conditions.setdefault(notes(tx).logic.atom(predicate), len(conditions)),
         )
-        epilogue.reach = Reach(
-            steps, [(nodes, {result: places[when] for result, when in row}) for row, nodes in groups.items()]
-        )
+        placed = [(nodes, {result: places[when] for result, when in row}) for row, nodes in groups.items()]
+        epilogue.reach = Reach(steps, placed, len(seeds))
     return {result for row in groups for result, _ in row if result is not None}
 
 

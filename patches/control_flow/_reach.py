@@ -26,6 +26,8 @@ class Reach:
 
     None stands for the results that always count.
     """
+    results: int
+    """How many there are, counting None once."""
 
     def placed(self, place: dict[Any, int]) -> Reach:
         """The same, with positions for placeholders."""
@@ -46,7 +48,7 @@ class Reach:
         needs: dict[Edge, set[Any]] = {}
         for inputs, row in self.groups:
             results = {result for result, place in row.items() if holds[place]}
-            if len(results) < len(row) and None not in results:
+            if len(results) < self.results and None not in results:
                 needs.update(dict.fromkeys(edges([args[index] for index in inputs]), results))
         if not needs:
             return

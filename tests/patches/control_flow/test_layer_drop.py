@@ -165,3 +165,21 @@ def test_a_parameter_that_feeds_only_an_unused_result_gets_no_gradient(backend):
         return seen
 
     assert_scenario(scenario, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_so_does_one_that_feeds_only_an_unused_result_of_the_arm(backend):
+    def scenario(wrap):
+        torch.manual_seed(0)
+        main, side = nn.Linear(3, 3), nn.Linear(3, 3)
+
+        def program(x):
+            y = trend = x
+            if x.sum() > 0:
+                y, trend = main(x), side(x)
+            return y * 2, trend + 1
+
+        wrap(program)(UP)[0].sum().backward()
+        return main.weight.grad, side.weight.grad
+
+    assert_scenario(scenario, backend=backend)
