@@ -14,7 +14,7 @@ import torch
 from torch._dynamo import variables as kinds
 
 from dynamo_polyfills.hooks import effects as ordered_effects
-from dynamo_polyfills.hooks import tracing, variables
+from dynamo_polyfills.hooks import guards, objects, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _symbols
@@ -113,9 +113,8 @@ class Pending:
                 f"{place}, and the `try` or `with` around {line(frame)} would have to handle it while the "
                 "graph runs. Move the check out of that block."
             )
-        effects = self.tx.output.side_effects
-        old = [v for v in effects.id_to_variable.values() if "Existing" in type(v.mutation_type).__name__]
-        lost = arm.written or any(map(outlives_the_call, arm.changes)) or any(map(effects.is_modified, old))
+        changed = (not _is_restored(self.tx, variable) for variable in objects.written(self.tx).values())
+        lost = arm.written or any(map(outlives_the_call, arm.changes)) or any(changed)
         if lost and not self.export:
             decline(
                 f"{place}, and the changes in its branch, or earlier ones to Python objects, would be lost "
@@ -229,6 +228,23 @@ def written_inputs(tx: Tracer) -> list[torch.fx.Node]:
         for node, arrival in arrivals
         if arrival and (version(tx, fake(node)) != arrival.version or storage(fake(node)) in hidden)
     ]
+
+
+def _is_restored(tx: Tracer, owner: Variable) -> bool:
+    """Whether the writes to an instance have only put back the constants that it had. Those get guards."""
+    if type(owner) is not kinds.UserDefinedObjectVariable or owner.source is None:
+        return False
+    real, stores = getattr(owner.value, "__dict__", {}), objects.stores(tx, owner)
+    if not all(name in real and _is_constant(stores[name].realize(), real[name]) for name in stores):
+        return False
+    for name in stores:
+        guards.install(torch._dynamo.source.AttrSource(owner.source, name), "CONSTANT_MATCH")
+    return True
+
+
+def _is_constant(variable: Variable, value: Any) -> bool:
+    is_plain = type(value) in (type(None), bool, int, str) and isinstance(variable, kinds.ConstantVariable)
+    return is_plain and type(variable.value) is type(value) and variable.value == value
 
 
 def _with_attributes(real: Any, attributes: dict[str, Any]) -> Any:

@@ -160,7 +160,9 @@ class Slice:
 
 def _is_known(target: Any) -> bool:
     if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        return str(target).startswith(("aten.", "prims.", "dynamo_polyfills.raise_if"))
+        return str(target).startswith(
+            ("aten.", "prims.", "dynamo_polyfills.raise_if", "dynamo_polyfills.assignment")
+        )
     home = getattr(target, "__module__", None) or "torch"
     return any(home == known or home.startswith(f"{known}.") for known in _HOMES)
 

@@ -221,3 +221,25 @@ def test_a_handler_around_it_is_declined(declines):
             return x * 0
 
     declines(program, "would have to handle it")
+
+
+@pytest.mark.torch("2.6-2.16")
+def test_a_write_that_was_taken_back_does_not_stand_in_the_way():
+    state = type("State", (), {})()
+    state.is_busy = False
+
+    def program(x):
+        state.is_busy = True
+        x = x * 2
+        state.is_busy = False
+        if x.sum() < 0:
+            raise ValueError("negative")
+        return x
+
+    compiled = torch.compile(program, fullgraph=True, backend="eager")
+    assert compiled(torch.ones(1)) == 2
+    with pytest.raises(ValueError, match="negative"):
+        compiled(-torch.ones(1))
+    state.is_busy = True  # Now the write would be lost.
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="would be lost"):
+        compiled(torch.ones(1))
