@@ -6,6 +6,7 @@
 2. Tracing: `_session` hooks Dynamo for one attempt. `_markers` and `_iteration` give the markers their
    meaning, by running a `_span` of the frame once for each arm.
 3. Bookkeeping: `_region` traces an arm into a subgraph, and undoes what it did to the Python `_state`.
-4. Lowering: `_branch` and `_loop` emit the operators. `_raising`, `_aliases`, `_gradients` and `_symbols`
-   each keep one thing exact that those would lose. `_finish` completes the graph and plans the `_epilogue`.
+4. Lowering: `_branch` and `_loop` emit the operators. `_raising`, `_aliases`, `_gradients`, `_symbols` and
+   `_undecided` each keep one thing exact that those would lose. `_finish` completes the graph and plans the
+   `_epilogue`, which with `_reach` does what depends on the path that a run took.
 """
