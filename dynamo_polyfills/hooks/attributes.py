@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import wrapt
@@ -64,7 +64,7 @@ def put(table: MutableMapping[Any, Any], key: Any, value: Any) -> Undo:
     return undo
 
 
-def combine(steps: Iterator[Undo]) -> Undo:
+def combine(steps: Iterable[Undo]) -> Undo:
     """Make all the changes, or none, and return one undo for them."""
     with contextlib.ExitStack() as undos:
         for undo in steps:

@@ -6,6 +6,7 @@ already have a rule, outlives `init_process_group`, and leaves room for other li
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -29,7 +30,7 @@ class Call:
     args: list[Variable]
     kwargs: dict[str, Variable]
     stock: Callable[[], Variable]
-    """Traces the call as stock torch would."""
+    """Traces the call as the remaining handlers, or else stock torch, would."""
     source: Any = None
     """Where the callable came from, if it came from outside the region."""
 
@@ -100,17 +101,26 @@ def _dispatch() -> Iterator[Undo]:
                 handlers = _handlers.get(id(function.__code__))
             # A subclass's wrapper has already seen a call that arrives through super().
             if handlers and kind is next(k for k in type(variable).__mro__ if k in wrapped):
-                call = _describe(variable, callee, lambda: stock(*args, **kwargs), *args, **kwargs)
-                for _, handler, patch_id in handlers:
-                    if (result := handler(call)) is not None:
-                        activity.fired(patch_id)
-                        return result
+                return _ask(
+                    handlers, _describe(variable, callee, lambda: stock(*args, **kwargs), *args, **kwargs)
+                )
             return stock(*args, **kwargs)
 
         return wrapper
 
     for kind in wrapped:
         yield wrap(kind, "call_function", wrapper_for(kind))
+
+
+def _ask(handlers: list[tuple[Any, Handler, str]], call: Call) -> Variable:
+    if not handlers:
+        return call.stock()
+    (_, handler, patch_id), *later = handlers
+    rest = functools.partial(_ask, later, call)
+    if (result := handler(Call(call.tx, call.function, call.args, call.kwargs, rest, call.source))) is None:
+        return rest()
+    activity.fired(patch_id)
+    return result
 
 
 def _describe(variable: Variable, callee: Any, stock: Any, tx: Tracer, args: Any, kwargs: Any) -> Call:

@@ -26,6 +26,13 @@ def mentioning(*phrases: str) -> Concern:
     return lambda failure: failure.mentions(*phrases)
 
 
+def once_stock_fails(summary: str) -> bool:
+    """For a handler that is always in place: whether this is a retry. If not, a failure will earn one."""
+    if not retry.in_force():
+        retry.wish(retry.Fix(summary, summary))
+    return bool(retry.in_force())
+
+
 def active(changes: retry.Changes) -> bool:
     """Whether the attempt that this thread is making runs under these changes."""
     return any(fix.changes is changes for fix in retry.in_force())

@@ -1,4 +1,4 @@
-"""The moments at which Dynamo starts to compile a frame, breaks its graph or gives up, and running it again."""
+"""When Dynamo starts to compile a frame, breaks its graph or gives up, and running the frame again."""
 
 from __future__ import annotations
 

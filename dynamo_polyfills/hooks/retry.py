@@ -89,33 +89,28 @@ Remedy = Callable[[Failure], "Fix | None"]
 _remedies: dict[Remedy, tuple[int, str]] = {}
 _whole_first: dict[Callable[[], bool], bool] = {}
 _fixes: contextvars.ContextVar[tuple[Fix, ...]] = contextvars.ContextVar("fixes", default=())
+_wishes: contextvars.ContextVar[list[Fix] | None] = contextvars.ContextVar("wishes", default=None)
 
 
 def register(remedy: Remedy, rank: int = 0) -> Undo:
     """Ask `remedy` after each failed attempt. Lower ranks are asked first, and the first new fix is taken."""
-    release, forget = _driver(), put(_remedies, remedy, (rank, activity.owner()))
-
-    def undo() -> None:
-        forget()
-        release()
-
-    return undo
+    return combine([driver(), put(_remedies, remedy, (rank, activity.owner()))])
 
 
 def try_whole_first(wanted: Callable[[], bool]) -> Undo:
     """While `wanted()`, compile each frame as under `fullgraph=True`, and with breaks only if that fails."""
-    release, forget = _driver(), put(_whole_first, wanted, True)
-
-    def undo() -> None:
-        forget()
-        release()
-
-    return undo
+    return combine([driver(), put(_whole_first, wanted, True)])
 
 
 def in_force() -> tuple[Fix, ...]:
     """The fixes of the attempt that this thread is making. Stock's own attempt has none."""
     return _fixes.get()
+
+
+def wish(fix: Fix) -> None:
+    """If the attempt that this thread is making fails, take this fix before any remedy is asked."""
+    if (wishes := _wishes.get()) is not None:
+        wishes.append(fix)
 
 
 def replacement(code: CodeType) -> CodeType:
@@ -141,7 +136,8 @@ def annotate(error: BaseException, note: str) -> None:
 
 
 @shared
-def _driver() -> Iterator[Undo]:
+def driver() -> Iterator[Undo]:
+    """What makes the attempts. `register` installs it, and a patch that only wishes has to yield it."""
     from torch._dynamo import convert_frame
 
     # From 2.9, export reaches compile_frame without passing through _compile.
@@ -215,6 +211,7 @@ def _persist(attempt: Callable[[tuple[Fix, ...]], Any], code: CodeType, export: 
     restore_counters = _save_counters()
     plan, failures, is_recalled = _Plan(), list[Failure](), False
     while True:
+        token = _wishes.set(wishes := list[Fix]())
         try:
             result = attempt(plan.fixes)
             break
@@ -222,11 +219,13 @@ def _persist(attempt: Callable[[tuple[Fix, ...]], Any], code: CodeType, export: 
             raise
         except Exception as error:
             failures.append(failure := Failure(error, frames(error), export, plan.tried, plan.fixes))
+        finally:
+            _wishes.reset(token)
         if len(failures) == 1:
             key = (code, export, *(frame[:3] for frame in failure.frames))
         if len(failures) == 1 and key in _plans and _is_compiled(code):
             plan, is_recalled = _plans.pop(key), True
-        elif offer := _ask(failure):
+        elif offer := next((fix for fix in wishes if fix.key not in plan.tried), None) or _ask(failure):
             plan = plan.extended(offer, _where(failure))
             activity.log.debug("retrying `%s` after %s, for: %s", code.co_name, offer.summary, failure.error)
         elif is_recalled:

@@ -65,6 +65,11 @@ def handlers(tx: Tracer) -> list[str]:
     return found
 
 
+def may_be_caught(tx: Tracer) -> bool:
+    """Whether an `except` clause in any traced frame encloses this point."""
+    return any("except" in handlers(frame) for frame in stack(tx))
+
+
 def _kind_before_311(block: Any) -> str:
     if block.inst.opname == "SETUP_WITH":
         return "with"

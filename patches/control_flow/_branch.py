@@ -52,7 +52,7 @@ def branch(tx: Tracer, site: Hashable, test: Predicate, then: Body, otherwise: B
 def _arm(tx: Tracer, site: Hashable, body: Body, test: Predicate) -> Region:
     region = Region(tx, site)
     with effects.arm(tx) as region.effects:
-        return region.trace(body, test.symbolic)
+        return region.trace(functools.partial(_raising.watched, tx, region, body), test.symbolic)
 
 
 def _guard(tx: Tracer, test: Predicate, arm: Region, rest: Body) -> None:

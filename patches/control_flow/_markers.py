@@ -4,38 +4,23 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo import variables as kinds
 
-from dynamo_polyfills import releases
 from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _iteration, _raising, _symbols
+from . import _iteration, _subscripts, _unwinding
 from ._branch import branch
-from ._graph import call, fake, is_tensor, notes, number_type, to_number, to_tensor
-from ._predicate import Predicate, predicate
-from ._region import VALUE
+from ._callback import Marker
+from ._graph import call, is_tensor, notes, number_type, to_number, to_tensor
+from ._predicate import predicate
 from ._span import Span, forget_all_but
 from ._structure import Nothing
 from ._symbols import CPU, is_dynamic
-
-
-class Marker(kinds.VariableTracker):
-    """Calls a function of ours with Dynamo's variables."""
-
-    _nonvar_fields = {"meaning", *kinds.VariableTracker._nonvar_fields}
-
-    def __init__(self, meaning: Callable[..., Variable]) -> None:
-        super().__init__()
-        self.meaning = meaning
-
-    def call_function(self, tx: Tracer, args: Any, kwargs: Any) -> Variable:
-        args = args if self.meaning in (join, hold) else [arg.realize() for arg in args]
-        return self.meaning(tx, *args, **kwargs)
 
 
 class Later(kinds.VariableTracker):
@@ -101,24 +86,13 @@ def contains(tx: Tracer, item: Variable, container: Variable) -> Variable:
         return truth(tx, call(tx, "any", call(tx, operator.eq, container, item)))
     if isinstance(container, kinds.RangeVariable) and is_dynamic(item):
         container = variables.build(tx, tuple(container.as_python_constant()))
-    if isinstance(container, _SEQUENCES) and container.python_type() in (list, tuple):
-        members = [member.realize() for member in _members(container)]
+    if (found := _subscripts.members(container)) is not None:
+        members = [member.realize() for member in found]
         if any(map(is_dynamic, (item, *members))) and all(
             is_tensor(m) or number_type(m) for m in (item, *members)
         ):
             return _any_equal(tx, item, members)
     return variables.inline(tx, _contains, [item, container])
-
-
-_SEQUENCES = (kinds.ListVariable, kinds.TupleVariable, kinds.ConstantVariable)
-
-
-def _members(sequence: Variable) -> list[Variable]:
-    return (
-        [*map(variables.constant, sequence.value)]
-        if type(sequence) is kinds.ConstantVariable
-        else sequence.items
-    )
 
 
 def _contains(item: Any, container: Any) -> bool:
@@ -137,92 +111,6 @@ def _any_equal(tx: Tracer, item: Variable, members: list[Variable]) -> Variable:
     return variables.constant(False) if found is None else to_number(tx, found)
 
 
-def subscript(tx: Tracer, container: Variable, index: Variable, is_written: Variable) -> Variable:
-    is_scalar = is_tensor(index) and not fake(index).dim() and fake(index).dtype in (torch.int32, torch.int64)
-    is_scalar = is_scalar and getattr(fake(index), "constant", None) is None
-    if is_tensor(container):
-        if is_scalar and notes(tx).regions and is_written.value:
-            index = to_number(tx, call(tx, "clone", index))
-        elif is_scalar and notes(tx).regions and fake(container).dim():
-            # As a view, the row would have a data-dependent offset, which the operators cannot hold.
-            row = call(tx, "squeeze", call(tx, operator.getitem, container, call(tx, "reshape", index, 1)), 0)
-            _aliases.note_copy(tx, row, [fake(container)])
-            return row
-    elif is_scalar or (number_type(index) is int and is_dynamic(index)):
-        if (members := _choices(tx, container)) is not None:
-            return _choose(tx, members, index if is_scalar else to_tensor(tx, index, CPU))
-    return variables.build(tx, operator.getitem).call_function(
-        tx, [container, in_range(tx, container, index)], {}
-    )
-
-
-def in_range(tx: Tracer, container: Variable, index: Variable) -> Variable:
-    """Before 2.9, torch has to be told that a data-dependent index fits. It asserts that at run time."""
-    if (
-        releases.current() < (2, 9)
-        and is_tensor(container)
-        and number_type(index) is int
-        and is_dynamic(index)
-    ):
-        if fake(container).dim() and _symbols.bounds(fake(index))[0] >= 0:
-            _symbols.check(tx, call(tx, operator.ge, index, 0))
-            _symbols.check(tx, call(tx, operator.lt, index, _symbols.size(tx, container, 0)))
-    return index
-
-
-def _choices(tx: Tracer, container: Variable) -> list[Variable] | None:
-    if isinstance(container, _SEQUENCES) and container.python_type() in (list, tuple):
-        return _members(container)
-    if isinstance(container, (kinds.NNModuleVariable, kinds.UnspecializedNNModuleVariable)):
-        if container.python_type() in (torch.nn.ModuleList, torch.nn.ParameterList):
-            return variables.build(tx, list).call_function(tx, [container], {}).items
-    return None
-
-
-def _choose(tx: Tracer, members: list[Variable], index: Variable) -> Variable:
-    """One of several values by a data-dependent index. For callables, the choice is made around the call."""
-    site, count = (tx.f_code, tx.instruction_pointer), len(members)
-    outside = call(
-        tx, torch.logical_or, call(tx, operator.lt, index, -count), call(tx, operator.ge, index, count)
-    )
-    branch(
-        tx,
-        site,
-        Predicate(tx, outside),
-        lambda: variables.throw(tx, IndexError, "list index out of range"),
-        lambda: None,
-    )
-    position = call(tx, operator.mod, index, count)
-    if not all(_is_callable(tx, member.realize()) for member in members):
-        return _bisect(
-            tx, site, position, 0, [functools.partial(lambda value: value, member) for member in members]
-        )
-
-    def call_one(tx: Tracer, *args: Variable, **kwargs: Variable) -> Variable:
-        calls = [functools.partial(member.call_function, tx, list(args), kwargs) for member in members]
-        return _bisect(tx, site, position, 0, calls)
-
-    return Marker(call_one)
-
-
-def _is_callable(tx: Tracer, value: Variable) -> bool:
-    return not is_dynamic(value) and variables.build(tx, callable).call_function(tx, [value], {}).value
-
-
-def _bisect(tx: Tracer, site: Hashable, position: Variable, first: int, options: list[Any]) -> Variable:
-    if len(options) == 1:
-        return options[0]()
-    half = len(options) // 2
-    branch(
-        tx,
-        site,
-        Predicate(tx, call(tx, operator.lt, position, first + half)),
-        lambda: VALUE.write(tx, _bisect(tx, site, position, first, options[:half])),
-        lambda: VALUE.write(tx, _bisect(tx, site, position, first + half, options[half:])),
-    )
-    return tx.symbolic_locals.pop(VALUE.name)
-
-
 def later(tx: Tracer, value: Variable) -> Variable:
     is_open = notes(tx).regions and not value.is_python_constant()
     return Later(value) if is_open and not isinstance(value, kinds.StringFormatVariable) else value
@@ -232,7 +120,7 @@ def error(tx: Tracer, kind: Variable) -> Variable:
     """An exception that leaves an arm is made when the graph raises, so its class need not be traceable."""
     known = kind.as_python_constant() if kind.is_python_constant() else None
     is_class = isinstance(known, type) and issubclass(known, Exception)
-    if not (is_class and notes(tx).regions) or _raising.handling_frame(tx) is not None:
+    if not (is_class and notes(tx).regions) or _unwinding.handling_frames(tx):
         return kind
     return Marker(functools.partial(_exception, known))
 
@@ -243,7 +131,11 @@ def _exception(kind: Any, tx: Tracer, /, *args: Variable, **kwargs: Variable) ->
     return exception
 
 
-MEANINGS: dict[str, Callable[..., Variable]] = {
+def load(name: str) -> Marker:
+    return Marker(_MEANINGS[name], is_lazy=name in ("join", "hold"))
+
+
+_MEANINGS: dict[str, Callable[..., Variable]] = {
     "test": test,
     "join": join,
     "leave": leave,
@@ -254,8 +146,8 @@ MEANINGS: dict[str, Callable[..., Variable]] = {
     "negate": functools.partial(truth, negate=True),
     "bool": to_bool,
     "contains": contains,
-    "subscript": subscript,
-    "index": in_range,
+    "subscript": _subscripts.subscript,
+    "index": _subscripts.in_range,
     "later": later,
     "error": error,
     "assertion": lambda tx: Marker(functools.partial(_exception, AssertionError)),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import operator
-import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -14,17 +13,16 @@ import torch
 from torch._dynamo import variables as kinds
 
 from dynamo_polyfills.hooks import effects as ordered_effects
-from dynamo_polyfills.hooks import guards, objects, tracing, variables
+from dynamo_polyfills.hooks import guards, objects, texts, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _symbols
+from . import _symbols, _unwinding
 from ._graph import (
     call,
     decline,
     fake,
     is_tensor,
     ledger,
-    line,
     notes,
     planned,
     storage,
@@ -32,8 +30,7 @@ from ._graph import (
     version,
 )
 from ._predicate import Predicate
-from ._region import ISOLATE_ALL, Region, hidden_writes
-from ._state import outlives_the_call
+from ._region import ISOLATE_ALL, Body, Region, hidden_writes
 
 Maker = Callable[[Sequence[Any]], Any]
 """Builds a Python value from the tensors that the operator was given."""
@@ -84,6 +81,16 @@ class Check:
         raise AssertionError("unreachable")
 
 
+def watched(tx: Tracer, arm: Region, body: Body) -> None:
+    """Trace an arm. If it raises, go on to where the exception leaves the compiled function."""
+    try:
+        body()
+    except torch._dynamo.exc.ObservedException as raised:
+        leaving = _unwinding.unwind(tx, raised)
+        arm.leaves_objects_changed = not all(_is_restored(tx, each) for each in objects.written(tx).values())
+        raise leaving from leaving.__cause__
+
+
 class Pending:
     """The exception of an arm that raised."""
 
@@ -108,14 +115,7 @@ class Pending:
         place = "the `raise` at {}:{} depends on tensor values".format(*self.where)
         if issubclass(arm.raised.exc_type, (StopIteration, AttributeError)):  # type: ignore[union-attr]
             decline(f"{place}, and Python itself may catch this class. Raise another, or return a flag.")
-        if (frame := handling_frame(self.tx)) is not None:
-            decline(
-                f"{place}, and the `try` or `with` around {line(frame)} would have to handle it while the "
-                "graph runs. Move the check out of that block."
-            )
-        changed = (not _is_restored(self.tx, variable) for variable in objects.written(self.tx).values())
-        lost = arm.written or any(map(outlives_the_call, arm.changes)) or any(changed)
-        if lost and not self.export:
+        if (arm.written or arm.leaves_objects_changed) and not self.export:
             decline(
                 f"{place}, and the changes in its branch, or earlier ones to Python objects, would be lost "
                 "when it raises. Move the check ahead of them."
@@ -255,20 +255,6 @@ def _with_attributes(real: Any, attributes: dict[str, Any]) -> Any:
 
 def _outline(value: Variable) -> str:
     """A message with `?` for what is only known at run time, since a stock assertion takes a constant."""
-    if isinstance(value, kinds.StringFormatVariable):
-        shown, pieces = map(_outline, value.sym_args), string.Formatter().parse(value.format_string)
-        return "".join(
-            text + ("" if field is None else "?" if field else next(shown)) for text, field, _, _ in pieces
-        )
+    if texts.is_deferred(value):
+        return "".join(part if isinstance(part, str) else "?" for part in texts.parts(value))
     return str(value.as_python_constant()) if value.is_python_constant() else "?"
-
-
-def handling_frame(tx: Tracer) -> Tracer | None:
-    return next(filter(_has_handler, reversed(tx.output._current_tx)), None)
-
-
-def _has_handler(tx: Tracer) -> bool:
-    """Whether code of the user's would see an exception that left the current instruction."""
-    exits = [value.ctx for value in tx.stack if type(value).__name__ == "WithExitFunctionVariable"]
-    torchs = [ctx for ctx in exits if not isinstance(ctx, kinds.UserDefinedObjectVariable)]
-    return len(tracing.handlers(tx)) > len(torchs)

@@ -51,6 +51,8 @@ class Region:
         self.changes: dict[Slot, Any] = {}
         self.raised: Variable | None = None
         self.raised_at: tuple[str, int, str] | None = None
+        self.leaves_objects_changed = False
+        """Whether Python objects from outside the call differ by the time its exception has left the call."""
         self.written: set[int] = set()
         """The storages from outside that it writes to."""
         self.draws: dict[Node, str] = {}

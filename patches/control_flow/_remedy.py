@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import traceback
 from collections.abc import Iterator
 from types import CodeType, FunctionType
@@ -52,7 +53,10 @@ def _follow_up(failure: retry.Failure) -> retry.Fix | None:
 
 
 def convert(failure: retry.Failure) -> retry.Fix | None:
-    if failure.mentions("dynamo-polyfills declined") or not (suspects := _suspects(failure)):
+    is_declined = failure.mentions("dynamo-polyfills declined") and not failure.mentions(
+        "data-dependent text"
+    )
+    if is_declined or not (suspects := _suspects(failure)):
         return None
     from . import _session, _source
     from ._graph import Notes
@@ -109,7 +113,8 @@ def _suspects(failure: retry.Failure) -> list[CodeType]:
             found.append(depth)
     # A comprehension has no definition of its own, and is rewritten with the function around it.
     named = [[f.code for f in failure.frames[depth:] if not _is_comprehension(f.code)] for depth in found]
-    return [codes[0] for codes in named if codes]
+    # The rewritten subscript calls `operator.getitem`, whose Python version later releases trace.
+    return [codes[0] for codes in named if codes and codes[0].co_filename != operator.__file__]
 
 
 def _is_comprehension(code: CodeType) -> bool:

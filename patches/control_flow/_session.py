@@ -51,7 +51,7 @@ def _inline_rewritten_code(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
 def _load_marker(stock: Any, tx: Any, args: Any, kwargs: Any) -> None:
     if not args[0].argval.startswith(PREFIX):
         return stock(*args, **kwargs)
-    tx.push(_markers.Marker(_markers.MEANINGS[args[0].argval.removeprefix(PREFIX)]))
+    tx.push(_markers.load(args[0].argval.removeprefix(PREFIX)))
 
 
 def _format_later(stock: Any, tx: Any, args: Any, kwargs: Any) -> None:

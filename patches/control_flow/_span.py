@@ -24,15 +24,15 @@ class Span:
     def __init__(self, tx: Tracer, number: int, keep: Collection[str] | None) -> None:
         self.tx, self.number, self.keep = tx, number, keep
         self.site: Hashable = (tx.f_code, number)
-        self.start = self.end = self._position()
+        self.start = self.end = position(self.tx)
         self.arrived: list[Variable] | None = None
 
     def run(self, answer: bool) -> None:
         """Trace on as if the opening marker had returned `answer`. The `<join>`'s value goes to `VALUE`."""
-        tx, handler, outer = self.tx, _handler(self.tx), vars(self.tx).get("exception_handler")
+        tx, handler, outer = self.tx, innermost_handler(self.tx), vars(self.tx).get("exception_handler")
 
         def exception_handler(raised: Exception) -> None:
-            if _handler(tx) is handler:  # Nothing inside the span catches it.
+            if innermost_handler(tx) is handler:  # Nothing inside the span catches it.
                 raise raised
             type(tx).exception_handler(tx, raised)
 
@@ -53,7 +53,7 @@ class Span:
             if outer is not None:
                 tx.exception_handler = outer
         tx.pop()
-        self.end = self._position()
+        self.end = position(self.tx)
         self.rewind()
         if self.keep is not None:
             forget_all_but(tx, self.keep)
@@ -61,27 +61,28 @@ class Span:
             VALUE.write(tx, self.arrived[0])
 
     def rewind(self) -> None:
-        self._move(self.start)
+        move(self.tx, self.start)
 
     def skip(self) -> Variable:
         """Go on after the `<join>`. Returns what the opening marker must return in its place."""
-        self._move(self.end)
+        move(self.tx, self.end)
         return self.tx.symbolic_locals.pop(VALUE.name, None) or variables.constant(None)
 
-    def _position(self) -> Any:
-        return [getattr(self.tx, name) for name in _POSITION], list(self.tx.stack), list(self.tx.block_stack)
 
-    def _move(self, position: Any) -> None:
-        values, self.tx.stack[:], self.tx.block_stack[:] = position
-        for name, value in zip(_POSITION, values, strict=True):
-            setattr(self.tx, name, value)
-        self.tx.output.tracing_context.set_current_loc(
-            self.tx.f_code.co_filename, self.tx.lineno, self.tx.f_code.co_name
-        )
+def position(tx: Tracer) -> Any:
+    return [getattr(tx, name) for name in _POSITION], list(tx.stack), list(tx.block_stack)
 
 
-def _handler(tx: Tracer) -> Any:
-    """Identifies the innermost handler of the current instruction."""
+def move(tx: Tracer, to: Any) -> None:
+    """Put a frame back at an earlier `position`."""
+    values, tx.stack[:], tx.block_stack[:] = to
+    for name, value in zip(_POSITION, values, strict=True):
+        setattr(tx, name, value)
+    tx.output.tracing_context.set_current_loc(tx.f_code.co_filename, tx.lineno, tx.f_code.co_name)
+
+
+def innermost_handler(tx: Tracer) -> Any:
+    """Identifies that of the current instruction."""
     if sys.version_info < (3, 11):
         return tx.block_stack[-1] if tx.block_stack else None
     entry = tx.current_instruction.exn_tab_entry

@@ -127,8 +127,20 @@ class Operands:
         with _autocast(self.tx, graph, enabled=True):
             for node in region.nodes:
                 env[node] = graph.node_copy(node, env.__getitem__)
+                if node.meta.get("unbacked_bindings"):
+                    _read_from_copies(env[node])
         graph.output(tuple(env[node] for node in region.outputs))
         return GraphModule(self.tx.output.nn_modules, graph)
+
+
+def _read_from_copies(node: Node) -> None:
+    """A fake operand remembers what an earlier trace read from it, and Inductor then finds no such read."""
+    for operand in node.all_input_nodes:
+        if operand.op == "placeholder" and isinstance(fake(operand), torch.Tensor):
+            with node.graph.inserting_before(node):
+                copy = node.graph.call_method("clone", (operand,))
+            copy.meta["example_value"] = fake(operand)
+            node.replace_input_with(operand, copy)
 
 
 def _with_aligned_gradient(node: Node) -> Node:

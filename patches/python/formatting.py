@@ -13,13 +13,13 @@ import torch
 
 from dynamo_polyfills import activity
 from dynamo_polyfills.hooks import calls, instructions, variables
-from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
-from ._mirror import SCALARS, Mirror, Rules, Unknown, evaluate
-from ._tracing import call, entries, fall_back, is_a, kind_of, pack, unpack
+from . import _texts
+from ._mirror import SCALARS, Rules, evaluate
+from ._tracing import entries, fall_back, is_a, kind_of, pack, unpack
 
 ID = "python.formatting"
 _WITH_SPEC = "{:{}}"
@@ -73,44 +73,6 @@ def _percent(made: calls.Call) -> Variable | None:
     return None
 
 
-def _is_deferred(variable: Variable) -> bool:
-    """Whether a text has a part that this patch deferred."""
-    if type(variable).__name__ != "StringFormatVariable":
-        return False
-    ours = (_WITH_SPEC, *_CONVERSIONS.values())
-    return any(part in variable.format_string for part in ours) or any(map(_is_deferred, variable.sym_args))
-
-
-def _read(tx: Tracer, variable: Variable) -> Variable:
-    """Stock torch finds a deferred text unequal to every string, so it must not get to compare one."""
-    if not _is_deferred(variable):
-        return variable
-    try:
-        return variables.constant(Mirror(tx, Rules()).value(variable))
-    except Unknown:
-        variables.decline(
-            "the program reads a text that depends on tensor values. Compare the values instead."
-        )
-
-
-def _reading_call(made: calls.Call) -> Variable | None:
-    if not any(map(_is_deferred, made.args)):
-        return None
-    return call(made.tx, made.function, *[_read(made.tx, arg) for arg in made.args], **made.kwargs)
-
-
-def _reading_instruction(stock: Callable[[], None], tx: Tracer, instruction: Any) -> None:
-    tx.stack[-2:] = [_read(tx, operand) for operand in tx.stack[-2:]]
-    return stock()
-
-
-def _key(stock: Any, mapping: Variable, args: Any, kwargs: Any) -> Variable:
-    if len(args) == 4 and args[2] and _is_deferred(args[2][0]):
-        tx, name, (key, *rest), options = args
-        return stock(tx, name, [_read(tx, key), *rest], options)
-    return stock(*args, **kwargs)
-
-
 def _stock_is_right(size: Variable, spec: str) -> bool:
     """Stock torch fixes the size and formats its digits as a string."""
     node = getattr(size.sym_num, "node", None)
@@ -142,10 +104,7 @@ def apply() -> Iterator[Undo]:
         yield fall_back(conversion, _convert)
     yield calls.intercept(format, _format)
     yield calls.intercept(operator.mod, _percent, lazy=True)
-    for function in (len, int, float, operator.eq, operator.ne, operator.contains, operator.getitem):
-        yield calls.intercept(function, _reading_call, lazy=True)
-    yield wrap(torch._dynamo.variables.ConstDictVariable, "call_method", _key)
-    yield instructions.handle(["COMPARE_OP", "CONTAINS_OP"], _reading_instruction)
+    yield from _texts.protect()
     yield instructions.handle(instructions.FORMATS, _format_instruction)
 
 

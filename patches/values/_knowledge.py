@@ -28,6 +28,8 @@ _FEW = 64
 class Site(NamedTuple):
     file: str
     line: int
+    helper: str
+    """The function of ours that the line has led to, whose reads are not those of the line itself."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -38,7 +40,8 @@ class Unknowable(Exception):
 
 
 def site(tx: Tracer) -> Site:
-    return Site(*tracing.user_line(tx))
+    is_ours = tx.f_globals.get("__name__", "").startswith(_slices.PATCHES)
+    return Site(*tracing.user_line(tx), tx.f_code.co_name if is_ours else "")
 
 
 @dataclass

@@ -47,6 +47,8 @@ def blamed_sites(failure: retry.Failure, needs_a_value: bool) -> list[Site]:
     symbols = re.findall(r"\bz?uf?\d+\b", text) + [str(s) for arg in operands for s in _symbols(arg)]
     sites = [origins[symbol][0] for symbol in symbols if symbol in origins]
     has_unknown_operand = symbols or any(map(_is_scalar, operands))
+    if failure.mentions("data-dependent text") and formats:
+        return formats[::-1]
     return [*sites, _knowledge.site(tx)] if needs_a_value or has_unknown_operand else formats[-1:]
 
 
@@ -106,6 +108,7 @@ def _hooks() -> Iterator[Undo]:
     yield wrap(kinds.TensorVariable, "call_method", _method)
     yield wrap(kinds.builder, "wrap_fx_proxy_cls", _operator)
     yield wrap(output_graph.OutputGraph, "compile_subgraph", _finish)
+    yield wrap(kinds.ConstantVariable, "call_method", _template)
     for function in _CONVERSIONS:
         yield calls.intercept(function, _convert, lazy=True)
     for function in (operator.getitem, operator.mul):
@@ -144,6 +147,15 @@ def _formatted(tx: Tracer, value: Variable) -> Variable:
         tracing.notes(tx, Knowledge).formats.append(_knowledge.site(tx))
         return _known(tx, value, _item if _is_scalar(value) else _itself)
     return value
+
+
+def _template(stock: Any, template: Variable, args: Any, kwargs: Any) -> Variable:
+    """`"e{}".format(i)`, where no field asks for more of a tensor than its number."""
+    if len(args) == 4 and args[1] == "format" and not re.search(r"{[^}:]*[!.\[]", str(template.value)):
+        tx, name, given, named = args
+        given = [_formatted(tx, value.realize()) for value in given]
+        return stock(tx, name, given, {key: _formatted(tx, value.realize()) for key, value in named.items()})
+    return stock(*args, **kwargs)
 
 
 def _itself(value: Any) -> Any:

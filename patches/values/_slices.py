@@ -13,8 +13,8 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-_PATCHES = "dynamo_polyfills.patches"
-READERS = (f"{_PATCHES}.torch_api.tensor_as_number", f"{_PATCHES}.torch_api._padding")
+PATCHES = "dynamo_polyfills.patches"
+READERS = (f"{PATCHES}.torch_api.tensor_as_number", f"{PATCHES}.torch_api._padding")
 _HOMES = (
     "torch",
     "_operator",
@@ -22,10 +22,12 @@ _HOMES = (
     "math",
     "builtins",
     "einops",
-    f"{_PATCHES}.control_flow",
+    f"{PATCHES}.control_flow",
     *READERS,
 )
 """The modules whose functions in a graph do nothing but compute."""
+_OPERATORS = ("aten.", "prims.", *(f"dynamo_polyfills.{name}" for name in ("raise_if", "assignment", "math")))
+"""How the names of such operators begin."""
 _AUTOCAST = (torch.amp._enter_autocast, torch.amp._exit_autocast)
 
 
@@ -160,9 +162,7 @@ class Slice:
 
 def _is_known(target: Any) -> bool:
     if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        return str(target).startswith(
-            ("aten.", "prims.", "dynamo_polyfills.raise_if", "dynamo_polyfills.assignment")
-        )
+        return str(target).startswith(_OPERATORS)
     home = getattr(target, "__module__", None) or "torch"
     return any(home == known or home.startswith(f"{known}.") for known in _HOMES)
 

@@ -13,15 +13,10 @@ import torch
 
 from dynamo_polyfills import activity
 from dynamo_polyfills.hooks import calls, retry, tracing, variables
-from dynamo_polyfills.hooks.variables import Tracer
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
 
 _MAY_FAIL = "may fail on these values, and the `except` clause has to see that"
-
-
-def _is_in_try(tx: Tracer) -> bool:
-    return any("except" in tracing.handlers(frame) for frame in tracing.stack(tx))
 
 
 def _failure(function: Any, options: dict[str, Any], matrix: torch.Tensor) -> str:
@@ -34,7 +29,7 @@ def _failure(function: Any, options: dict[str, Any], matrix: torch.Tensor) -> st
 
 def _call(call: calls.Call) -> None:
     tx = call.tx
-    if not call.args or variables.is_export(tx) or not _is_in_try(tx):
+    if not call.args or variables.is_export(tx) or not tracing.may_be_caught(tx):
         return
     from . import _knowledge
 

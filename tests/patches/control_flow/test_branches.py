@@ -264,6 +264,16 @@ def test_inductor(agrees):
     agrees(lambda x: (elif_chain(x), python_numbers(x), writes_to_the_input(x)), backend="inductor")
 
 
+@pytest.mark.torch("2.8-2.16")
+@pytest.mark.slow
+def test_inductor_reads_a_number_from_an_operand_of_an_arm(agrees):
+    def program(x):
+        count, keep = x.sum().long(), x > 0
+        return x + 1 if x.sum() > 0 else x * count.item() + x[keep].sum()
+
+    agrees(program, backend="inductor")
+
+
 def test_an_item_store_alone_is_a_write(agrees):
     def program(x):
         y = torch.zeros(3)

@@ -243,3 +243,83 @@ def test_a_write_that_was_taken_back_does_not_stand_in_the_way():
     state.is_busy = True  # Now the write would be lost.
     with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="would be lost"):
         compiled(torch.ones(1))
+
+
+class Session:
+    def __init__(self):
+        self.depth = 0
+
+
+def restores(session, x):
+    session.depth += 1
+    try:
+        return constant_message(x)
+    finally:
+        session.depth -= 1
+
+
+def restores_in_two_frames(session, x):
+    try:
+        return restores(session, x + 0) * 2
+    finally:
+        print("left", session.depth, x.sum())
+
+
+def translates(session, x):
+    try:
+        return constant_message(x)
+    except ValueError as error:
+        raise KeyError(f"sum {x.sum()}") from error
+
+
+def handles_another_class(session, x):
+    try:
+        with torch.no_grad():
+            if x.sum() < 0:
+                raise ValueError("negative")
+    except KeyError:
+        x = x * 0
+    return x + 1
+
+
+def reports_and_raises_again(session, x):
+    try:
+        return in_an_inner_branch(x)
+    except ValueError:
+        print("failed")
+        raise
+
+
+@pytest.mark.torch("2.7-2.16")
+@pytest.mark.parametrize(
+    "program", [restores, restores_in_two_frames, translates, handles_another_class, reports_and_raises_again]
+)
+def test_clauses_that_let_it_pass_are_run(program, backend, capsys):
+    def scenario(wrap):
+        session = Session()
+        step = wrap(lambda x: program(session, x))
+        step(UP.clone())
+        return outcomes(step), session.depth, capsys.readouterr().out
+
+    assert_scenario(scenario, backend=backend)
+
+
+@pytest.mark.torch("2.7-2.16")
+def test_a_lasting_change_in_finally_is_declined(declines):
+    def program(x, log):
+        try:
+            return constant_message(x)
+        finally:
+            log.append("left")
+
+    declines(program, "would be lost", UP, [])
+
+
+def test_a_finally_that_drops_it_is_declined(declines):
+    def program(x):
+        try:
+            x = constant_message(x)
+        finally:
+            return x  # noqa: B012
+
+    declines(program, "would have to handle it")

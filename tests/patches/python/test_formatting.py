@@ -65,3 +65,28 @@ def test_a_message_that_nobody_reads(x):
 def test_any_spec(spec):
     torch._dynamo.reset()
     assert_compiles(lambda x: (x + 1, f"{x.shape[0]:{spec}}"), *ROWS, dynamic=True, backend="eager")
+
+
+@pytest.mark.parametrize("fullgraph", [pytest.param(True, marks=pytest.mark.torch("2.6-2.16")), False])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda n: {"e0": 1, "e1": 2}.get(f"e{n}", 9),
+        lambda n: {"e0": 1, "e1": 2}.get("e{}".format(n), 9),  # noqa: UP032
+        lambda n: f"e{n}" in {"e0", "f"},
+        lambda n: f"e{n}" == "e1",
+        lambda n: hasattr(torch, f"float{n * 32}"),
+    ],
+    ids=["get", "template", "set", "equal", "attribute"],
+)
+def test_text_that_shows_a_tensor_is_read_by_its_value(read, fullgraph):
+    calls = [(torch.tensor(n),) for n in (0, 1)]
+    assert_compiles(lambda n: (n + 1, read(n)), *calls, fullgraph=fullgraph, backend="eager")
+
+
+@pytest.mark.torch("2.13-2.16")
+@whole(*[(torch.tensor(n),) for n in range(12)])
+def test_a_key_that_is_only_written_costs_no_recompile(n):
+    metrics = {"loss": n + 1}
+    metrics[f"top{n}"] = n + 2
+    return metrics
