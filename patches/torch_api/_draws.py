@@ -7,6 +7,7 @@ eager's kernels and so gets eager's numbers.
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -106,26 +107,32 @@ def _written(operator: Any) -> list[str]:
     return [a.name for a in operator._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
-def _call(
-    recipe: str, tensors: list[torch.Tensor], numbers: list[Any], run: Callable[..., Any]
-) -> list[torch.Tensor]:
-    """The operator's new results, and then copies of the arguments that it writes to."""
-    name, encoded = json.loads(recipe)
-    operator = functools.reduce(getattr, name.split("."), torch.ops)
-    given = {key: _decode(value, tensors, numbers) for key, value in encoded.items()}
-    for key in _written(operator):
-        # Which number goes where depends on the strides.
-        old = given[key]
-        given[key] = old.new_empty_strided(old.shape, old.stride()).copy_(old)
-    declared = operator._schema.arguments
-    args = [given.get(a.name, a.default_value) for a in declared if not a.kwarg_only]
-    result = run(
-        operator, args, {a.name: given[a.name] for a in declared if a.kwarg_only and a.name in given}
-    )
-    results = zip(operator._schema.returns, result if isinstance(result, tuple) else (result,), strict=False)
-    return [value for about, value in results if about.alias_info is None] + [
-        given[key] for key in _written(operator)
-    ]
+class _Recipe:
+    """An encoded call. Reading an operator's schema takes longer than a small draw, so it is done once."""
+
+    def __init__(self, text: str) -> None:
+        name, encoded = json.loads(text)
+        self.operator: Any = functools.reduce(getattr, name.split("."), torch.ops)
+        self.encoded, schema = encoded, self.operator._schema
+        self.positional = [(a.name, a.default_value) for a in schema.arguments if not a.kwarg_only]
+        self.keywords = [a.name for a in schema.arguments if a.kwarg_only and a.name in encoded]
+        self.written = _written(self.operator)
+        self.is_new = [about.alias_info is None for about in schema.returns]
+
+    def call(self, tensors: list[torch.Tensor], numbers: list[Any], run: Callable[..., Any]) -> list[Any]:
+        """The operator's new results, and then copies of the arguments that it writes to."""
+        given = {key: _decode(value, tensors, numbers) for key, value in self.encoded.items()}
+        for key in self.written:
+            # Which number goes where depends on the strides.
+            old = given[key]
+            given[key] = old.new_empty_strided(old.shape, old.stride()).copy_(old)
+        args = [given.get(name, default) for name, default in self.positional]
+        result = run(self.operator, args, {name: given[name] for name in self.keywords})
+        new = itertools.compress(result if isinstance(result, tuple) else (result,), self.is_new)
+        return [*new, *(given[key] for key in self.written)]
+
+
+_recipe = functools.lru_cache(maxsize=4096)(_Recipe)
 
 
 @functools.cache
@@ -159,11 +166,14 @@ def _draw(state: torch.Tensor, device: str, recipe: str, tensors: Any, numbers: 
             set_default_state(device, kept)
         return result
 
-    return [*_call(recipe, tensors, numbers, run), state]
+    return [*_recipe(recipe).call(tensors, numbers, run), state]
 
 
 def _fake_draw(state: Any, device: str, recipe: str, tensors: Any, numbers: Any) -> list[torch.Tensor]:
-    return [*_call(recipe, tensors, numbers, lambda op, args, kwargs: op(*args, **kwargs)), state.clone()]
+    return [
+        *_recipe(recipe).call(tensors, numbers, lambda op, args, kwargs: op(*args, **kwargs)),
+        state.clone(),
+    ]
 
 
 draw = define(
