@@ -54,8 +54,8 @@ def probe() -> None:
 PATCH = Patch(
     id="torch_api.tensor_checks",
     summary="Check a condition on a tensor with `torch._check_tensor_all`",
-    torch="2.5-2.13",
-    native="2.14-2.16",
+    torch="2.5-2.12",
+    native="2.13-2.16",
     apply=apply,
     probe=probe,
 )

@@ -121,7 +121,7 @@ def test_while_loop_carries_one_tensor_twice_and_reads_it():
     assert_same(tuple(torch.compile(fn, fullgraph=True, backend="aot_eager")(X)), (X * 1.875, X * 8))
 
 
-@pytest.mark.torch("2.6-2.13")
+@pytest.mark.torch("2.6-2.12")
 @pytest.mark.parametrize(
     "check, error",
     [
