@@ -54,7 +54,9 @@ def fresh_dynamo():
 @pytest.fixture
 def revert():
     """`dynamo_polyfills.revert`, until the end of the test."""
-    yield dynamo_polyfills.revert
+    # A failed export on stock torch leaves a hook on every module in the process.
+    with mock.patch.dict(torch.nn.modules.module._global_buffer_registration_hooks):
+        yield dynamo_polyfills.revert
     dynamo_polyfills.apply()
 
 
