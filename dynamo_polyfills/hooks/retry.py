@@ -12,7 +12,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -74,9 +74,12 @@ class Failure:
 
     def operator(self) -> torch.fx.Node | None:
         """The node of the graph that failed on fake tensors, if one did."""
+        return next(filter(None, (step.f_locals.get("node") for step in self.calls_of("run_node"))), None)
+
+    def calls_of(self, function: str) -> list[FrameType]:
+        """The calls of one of torch's own functions that the error passed through."""
         steps = (frame for error in chain(self.error) for frame, _ in traceback.walk_tb(error.__traceback__))
-        nodes = (step.f_locals.get("node") for step in steps if step.f_code.co_name == "run_node")
-        return next(filter(None, nodes), None)
+        return [step for step in steps if step.f_code.co_name == function]
 
     def is_inside(self, file: str, *functions: str) -> bool:
         """Whether tracing stopped under one of these functions of a file such as `nn/init.py`."""

@@ -119,6 +119,14 @@ def append(tx: Tracer, target: Any, *args: Any) -> torch.fx.Node:
     return tx.output.current_tracer.create_node("call_function", target, args, {})
 
 
+def insert_before(tx: Tracer, node: torch.fx.Node, target: Any, *args: Any) -> torch.fx.Node:
+    """Add a call ahead of `node`, and run it on fake tensors."""
+    with node.graph.inserting_before(node):
+        added = append(tx, target, *args)
+        variable(tx, added)
+    return added
+
+
 def here(tx: Tracer, value: Variable | torch.fx.Proxy) -> torch.fx.Proxy:
     """A value of this or an enclosing graph, as a node of the current one."""
     tracer, proxy = tx.output.current_tracer, value if isinstance(value, torch.fx.Proxy) else value.as_proxy()

@@ -30,8 +30,9 @@ def parts(text: Variable) -> list[str | Field]:
         if name is None:
             continue
         value, spec = None if name else next(given).realize(), spec or ""
-        for _ in range(spec.count("{}")):
-            next(given)
+        nested = [next(given) for _ in range(spec.count("{}"))]
+        if spec == "{}" and nested[0].is_python_constant():
+            spec = str(nested[0].as_python_constant())
         if value is None or conversion or "{" in spec:
             found.append(Field(None, spec))
         elif is_deferred(value) and not spec:

@@ -14,7 +14,19 @@ from dynamo_polyfills.hooks.variables import Tracer, Variable
 from . import _aliases, _ordering, _raising, _symbols
 from ._epilogue import Epilogue, Swap
 from ._gradients import Flow, kept_copy
-from ._graph import Replan, call, decline, drop_unread_numbers, fake, ledger, notes, planned, storage, tensors
+from ._graph import (
+    Replan,
+    call,
+    decline,
+    drop_unread_numbers,
+    fake,
+    ledger,
+    notes,
+    planned,
+    read_afresh,
+    storage,
+    tensors,
+)
 from ._logic import Condition, program
 from ._predicate import flag
 from ._reach import Reach
@@ -29,6 +41,7 @@ def finish(tx: Tracer, results: list[Variable]) -> list[Variable]:
     _finish_foreign_graphs(tx)
     extras = [] if variables.is_export(tx) else _plan_epilogue(tx, results)
     drop_unread_numbers(tx, root.graph, keep=[result.as_proxy().node for result in results])
+    read_afresh(root.graph)
     return [*results, *extras]
 
 

@@ -165,6 +165,11 @@ def gate(tensor: torch.Tensor, answers: dict[int, torch.Tensor], steps: Steps) -
     return _on_backward(tensor, stop_unless_reached)
 
 
+def with_dense_gradient(tensor: torch.Tensor) -> torch.Tensor:
+    """The gradient of a sum has strides of zero, which `cond` cannot merge with the other arm's."""
+    return _on_backward(tensor, torch.Tensor.contiguous)
+
+
 def _on_backward(tensor: torch.Tensor, hook: Any) -> torch.Tensor:
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor

@@ -189,6 +189,35 @@ def to_number(tx: Tracer, tensor: Variable) -> Variable:
     return number
 
 
+def copy_of(node: Node) -> Node:
+    copy = node.graph.call_method("clone", (node,))
+    copy.meta["example_value"] = fake(node)
+    return copy
+
+
+def read_afresh(graph: torch.fx.Graph, read_before: Collection[Node] = ()) -> None:
+    """Take each data-dependent number from a tensor that none was taken from yet, if need be a copy.
+
+    A fake tensor remembers its first symbol. When a backend traces the graph again, a later read would
+    get that one, and Inductor would find no operator that defines the other.
+    """
+    seen = set(read_before)
+    for node in [node for node in graph.nodes if node.meta.get("unbacked_bindings")]:
+        for source in (arg for arg in node.all_input_nodes if _may_remember(node, arg)):
+            if source in seen:
+                with graph.inserting_before(node):
+                    node.replace_input_with(source, copy_of(source))
+            seen.add(source)
+
+
+def _may_remember(reader: Node, source: Node) -> bool:
+    """Only a source that the reader leaves alone can be swapped for a copy."""
+    tensor, name = fake(source), getattr(reader.target, "__name__", str(reader.target))
+    if not isinstance(tensor, torch.Tensor) or name.endswith("_") or "setitem" in name:
+        return False
+    return all(storage(result) != storage(tensor) for result in tensors(reader))
+
+
 def drop_unread_numbers(tx: Tracer, graph: torch.fx.Graph, keep: Collection[Node] = ()) -> None:
     """Each `.item()` waits for the device, and most flags are only ever used through their tensors."""
     backing = notes(tx).backing

@@ -39,7 +39,9 @@ def _follow_up(failure: retry.Failure) -> retry.Fix | None:
     for error in retry.chain(failure.error):
         if isinstance(error, Replan):
             return error.fix
-    if failure.mentions("BackendCompilerFailed") and failure.mentions("stride"):
+    if failure.mentions("BackendCompilerFailed") and (
+        failure.mentions("stride") or failure.calls_of("_bound_stride")
+    ):
         if ALIGN_GRADIENTS not in failure.tried and any(fix.code for fix in failure.fixes):
             return retry.Fix(ALIGN_GRADIENTS, "giving the arms' gradients one layout")
     for frame in failure.frames[:1]:

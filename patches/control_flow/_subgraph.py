@@ -16,7 +16,20 @@ from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _symbols
-from ._graph import ALIGN_GRADIENTS, call, decline, fake, ledger, planned, proxy, storage, tensors
+from ._gradients import with_dense_gradient
+from ._graph import (
+    ALIGN_GRADIENTS,
+    call,
+    copy_of,
+    decline,
+    fake,
+    ledger,
+    planned,
+    proxy,
+    read_afresh,
+    storage,
+    tensors,
+)
 from ._region import Region
 from ._state import autocast_dtypes
 
@@ -127,20 +140,9 @@ class Operands:
         with _autocast(self.tx, graph, enabled=True):
             for node in region.nodes:
                 env[node] = graph.node_copy(node, env.__getitem__)
-                if node.meta.get("unbacked_bindings"):
-                    _read_from_copies(env[node])
+        read_afresh(graph, graph.find_nodes(op="placeholder"))
         graph.output(tuple(env[node] for node in region.outputs))
         return GraphModule(self.tx.output.nn_modules, graph)
-
-
-def _read_from_copies(node: Node) -> None:
-    """A fake operand remembers what an earlier trace read from it, and Inductor then finds no such read."""
-    for operand in node.all_input_nodes:
-        if operand.op == "placeholder" and isinstance(fake(operand), torch.Tensor):
-            with node.graph.inserting_before(node):
-                copy = node.graph.call_method("clone", (operand,))
-            copy.meta["example_value"] = fake(operand)
-            node.replace_input_with(operand, copy)
 
 
 def _with_aligned_gradient(node: Node) -> Node:
@@ -149,7 +151,7 @@ def _with_aligned_gradient(node: Node) -> Node:
     order = dense_order(tensor) or tuple(range(tensor.dim()))
     back = tuple(map(order.index, range(len(order))))
     ordered = graph.call_method("permute", (node, order))
-    flat = graph.call_method("flatten", (ordered,))
+    flat = graph.call_function(with_dense_gradient, (graph.call_method("flatten", (ordered,)),))
     result = graph.call_method("permute", (graph.call_method("view_as", (flat, ordered)), back))
     result.meta["example_value"] = tensor
     return result
@@ -160,7 +162,7 @@ def _read_number(tx: Tracer, placeholder: Node, dtype: torch.dtype) -> Node:
     graph, number = placeholder.graph, fake(placeholder)
     with tx.output.fake_mode:
         placeholder.meta["example_value"] = torch.empty((), dtype=dtype, device=_symbols.CPU)
-    read = graph.call_method("item", (placeholder,))
+    read = graph.call_method("item", (copy_of(placeholder),))
     read.meta["example_value"] = number
     ends = _symbols.bounds(number) if dtype is torch.int64 else ()
     for compare, end in zip((operator.ge, operator.le), ends, strict=False):

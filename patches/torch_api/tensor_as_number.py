@@ -46,13 +46,6 @@ def position(source: torch.Tensor, dim: int, index: torch.Tensor) -> Any:
     return found
 
 
-def _before(tx: Tracer, node: Node, target: Any, *args: Any) -> Node:
-    with node.graph.inserting_before(node):
-        added = tensors.append(tx, target, *args)
-        tensors.variable(tx, added)
-    return added
-
-
 def _dimensions(item: Any) -> int:
     """How many dimensions one part of an index consumes."""
     fake = item.meta["example_value"] if isinstance(item, Node) else item
@@ -68,8 +61,8 @@ def _select_first(tx: Tracer, node: Node) -> None:
     while (place := next((place for place, item in enumerate(items) if _is_integer(item)), None)) is not None:
         from_the_end = any(other is Ellipsis for other in items[:place])
         dim = -sum(map(_dimensions, items[place:])) if from_the_end else sum(map(_dimensions, items[:place]))
-        found = _before(tx, node, position, source, dim, items.pop(place))
-        source = _before(tx, node, torch.select, source, dim, found)
+        found = tensors.insert_before(tx, node, position, source, dim, items.pop(place))
+        source = tensors.insert_before(tx, node, torch.select, source, dim, found)
         node.args = (source, tuple(items), *node.args[2:])
 
 
@@ -106,7 +99,7 @@ def _read_first(tx: Tracer, node: Node, stock: Callable[[], Variable]) -> Variab
     except BaseException:  # Torch's argument parser may raise its own in place of ours.
         if not read:
             raise
-    node.replace_input_with(read[0], _before(tx, node, number, read[0]))
+    node.replace_input_with(read[0], tensors.insert_before(tx, node, number, read[0]))
     return _read_first(tx, node, stock)
 
 

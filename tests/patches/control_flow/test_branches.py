@@ -274,6 +274,25 @@ def test_inductor_reads_a_number_from_an_operand_of_an_arm(agrees):
     agrees(program, backend="inductor")
 
 
+def clipped_by_a_float(x):
+    norm = x.sum().item()
+    return x.cumsum(0) * (2 / norm) if norm > 2 else x + 1
+
+
+def read_before_and_after_a_check(x):
+    loss = x.square().mean()
+    if loss.item() > 100:
+        raise ValueError(f"the loss is {loss.item()}")
+    return x * loss.item()
+
+
+@pytest.mark.torch("2.10-2.16")
+@pytest.mark.slow
+@pytest.mark.parametrize("program", [clipped_by_a_float, read_before_and_after_a_check])
+def test_inductor_finds_each_read_of_a_float(program, agrees):
+    agrees(program, backend="inductor")
+
+
 def test_an_item_store_alone_is_a_write(agrees):
     def program(x):
         y = torch.zeros(3)

@@ -195,6 +195,16 @@ def test_inductor(program, agrees):
     agrees(Model(program), *CALLS, backend="inductor")
 
 
+@pytest.mark.torch("2.8-2.16")
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=SLOW)])
+def test_a_masked_mean_beside_a_sum(backend, agrees):
+    def program(x):
+        rows, keep = x.outer(x), x > 0
+        return rows[keep].mean() if keep.any() else rows.sum() * 0
+
+    agrees(program, grad=True, backend=backend)
+
+
 def test_an_optimiser_skips_the_layer_not_taken():
     model = Model(one_layer_or_the_other)
     torch.compile(model, fullgraph=True, backend="aot_eager")(*CALLS[0]).sum().backward()

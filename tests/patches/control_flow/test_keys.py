@@ -27,6 +27,11 @@ def test_a_module_by_its_name(agrees):
     agrees(lambda x, n: experts[f"expert_{n}"](x), *calls(0, 1, 2))
 
 
+def test_a_name_from_a_python_integer(agrees):
+    scales = {"by_0": 2.0, "by_1": 3.0}
+    agrees(lambda x, n: x * scales[f"by_{int(n > 0)}"], *calls(0, 5))
+
+
 @pytest.mark.slow
 @given(st.sets(st.integers(-3, 12), min_size=1, max_size=4), st.sampled_from(["", "d", "02d", "3"]))
 def test_any_keys_and_width(agrees, numbers, spec):

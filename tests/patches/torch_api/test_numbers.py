@@ -75,6 +75,23 @@ def test_comparisons(program):
     assert_compiles(program, (x, x + 0), (x, x + 0.1), (x, x + 1), (nan, nan + 0))
 
 
+@lines(
+    lambda x: x * int(x.sum() > 0),
+    lambda x: (x + 1, sum((row > 0).item() for row in x) / 2),
+    lambda x: (x + 1, 1 - (x.sum() > 0).item()),
+    lambda x: x.long() * (x.sum() > 0).item(),
+    lambda x: x[: int((x.sum() > 0).item())].sum(),
+)
+def test_a_bool_counts_as_zero_or_one(program):
+    assert_compiles(program, *((torch.tensor(row),) for row in ([1.0, 2.0], [-3.0, 1.0], [-1.0, -1.0])))
+
+
+@pytest.mark.torch("2.10-2.16")
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_bool_as_a_float(backend):
+    assert_compiles(lambda x: x * float(x > 0.5), *LOSSES[:3], backend=backend)
+
+
 @pytest.mark.torch("2.8-2.16")
 def test_export():
     def program(x, y):
