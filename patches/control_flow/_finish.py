@@ -59,6 +59,7 @@ def _plan_epilogue(tx: Tracer, results: list[Variable]) -> list[Variable]:
                 Swap(index, conditions.setdefault(when, len(conditions)), other, is_input, is_view)
             )
     _plan_gradients(tx, results, epilogue, conditions)
+    _test_stored_halves(tx.output.root_tracer.graph)
     extras += [*ledger(tx).tokens, *_ordering.hold_back_writes(tx, written)]
     _ordering.hold_back_checked_values(tx, tx.output.root_tracer)
     for node in ledger(tx).saved if written else ():
@@ -70,6 +71,19 @@ def _plan_epilogue(tx: Tracer, results: list[Variable]) -> list[Variable]:
         extras.append(call(tx, torch.stack, [call(tx, "to", value, device) for value in flags]))
         epilogue.has_flags = True
     return extras
+
+
+def _test_stored_halves(graph: torch.fx.Graph) -> None:
+    """Inductor fuses float16 operators in float32, where a guard against overflow would never see one."""
+    for node in list(graph.nodes):
+        if node.target in ("isinf", "isfinite", torch.isinf, torch.isfinite):
+            (source,) = node.all_input_nodes
+            is_plain = type(fake(source)) is torch._subclasses.FakeTensor
+            if source.op != "placeholder" and is_plain and fake(source).dtype is torch.float16:
+                with graph.inserting_before(node):
+                    stored = graph.call_function(kept_copy(), (source,))
+                stored.meta["example_value"] = fake(source)
+                node.replace_input_with(source, stored)
 
 
 def _variable(tensor: Proxy) -> Variable:

@@ -125,7 +125,7 @@ def _like(source: Node, target: Any, *args: Any) -> Node:
 
 @functools.cache
 def kept_copy() -> Any:
-    """A `clone` that the backward pass does not make again from an input that has been overwritten."""
+    """A `clone` that is not fused, nor made again in the backward pass from an overwritten input."""
 
     @torch.library.custom_op("dynamo_polyfills::kept_copy", mutates_args=())
     def copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -293,6 +293,15 @@ def test_inductor_finds_each_read_of_a_float(program, agrees):
     agrees(program, backend="inductor")
 
 
+@pytest.mark.slow
+def test_inductor_sees_an_overflow_of_float16(agrees):
+    def program(x):
+        x = x * 100
+        return x.clamp(-3e4, 3e4) if x.isinf().any() else x
+
+    agrees(program, (UP.half(),), (MIXED.half() * 900,), backend="inductor")
+
+
 def test_an_item_store_alone_is_a_write(agrees):
     def program(x):
         y = torch.zeros(3)
