@@ -83,7 +83,7 @@ def _check(tx: Tracer, outputs: list[torch.fx.Node], wanted: list[torch.fx.Node]
 
 
 def _accumulator(fake: torch.Tensor) -> Any:
-    with torch.enable_grad(), fake.fake_mode:
+    with torch.enable_grad(), fake.fake_mode, torch._dispatch.python.enable_python_dispatcher():
         return fake.grad_fn or fake.view_as(fake).grad_fn.next_functions[0][0]
 
 

@@ -24,6 +24,7 @@ def apply() -> Iterator[Undo]:
         "with requires_grad=True",
         "that require grad",
         "nn.Parameter",
+        "nn_parameter construction",
         "Tensor.requires_grad",
         "mutating requires_grad",
         "_LegacyVariableBase",

@@ -134,11 +134,10 @@ def test_a_leaf_that_is_returned_gets_its_gradient():
     assert_scenario(scenario, dynamic=True)
 
 
-@pytest.mark.torch("2.7-2.16")
+@pytest.mark.torch("2.7-2.13, 2.15-2.16")
 @pytest.mark.parametrize(
     "make", [lambda: nn.Linear(3, 2), lambda: nn.LayerNorm(3), lambda: nn.Linear(3, 2).double()]
 )
-@pytest.mark.torch("2.5-2.13, 2.15-2.16")
 def test_layers_built_inside(make):
     def fn(x):
         return make().to(x.dtype)(x)
