@@ -190,7 +190,8 @@ def _structure(tx: Tracer, variable: Variable, value: Any) -> Recipe:
         items = variables.inline(tx, _members, [variable]).items
         return of_call(tx, lambda *members: pack(members), items)
     if issubclass(kind, BaseException):
-        return of_call(tx, functools.partial(_exception, kind), getattr(variable, "exc_vt", variable).args)
+        made: Variable = getattr(variable, "exc_vt", variable)
+        return of_call(tx, functools.partial(_exception, kind), made.args)
     if isinstance(variable, kinds.UserDefinedObjectVariable) and type(variable).__name__.startswith(
         ("UserDefinedObject", "FrozenData")
     ):
