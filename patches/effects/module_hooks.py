@@ -38,9 +38,8 @@ class Handle(RemovableHandle):
 
 
 def _tables(hooks_dict: Any, *, extra_dict: Any = None) -> list[Any]:
-    if extra_dict is None:
-        return [hooks_dict]
-    return [hooks_dict, *extra_dict] if isinstance(extra_dict, list) else [hooks_dict, extra_dict]
+    extra = [] if extra_dict is None else extra_dict if isinstance(extra_dict, list) else [extra_dict]
+    return [(), hooks_dict, *extra]  # Torch 2.6 would put a copy of a changed dict into the first place.
 
 
 def _register(names: tuple[str, ...], call: calls.Call) -> Variable | None:

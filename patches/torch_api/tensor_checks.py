@@ -16,7 +16,7 @@ def _check_with(error_type: type[Exception], cond: torch.Tensor, message: Any = 
     if cond.dtype != torch.bool:
         raise TypeError(f"the condition of a check is a tensor of {cond.dtype}, and not of torch.bool")
     if error_type is RuntimeError and message is None:
-        torch._check(cond.all().long().item() == 1)
+        torch._check(cond.all().long().item() >= 1)  # Torch 2.6 and 2.7 drop the check of an equality.
     elif not cond.all():
         raise error_type("a check on a tensor failed" if message is None else message())
 

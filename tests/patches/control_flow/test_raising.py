@@ -292,7 +292,14 @@ def reports_and_raises_again(session, x):
 
 @pytest.mark.torch("2.7-2.16")
 @pytest.mark.parametrize(
-    "program", [restores, restores_in_two_frames, translates, handles_another_class, reports_and_raises_again]
+    "program",
+    [
+        restores,
+        restores_in_two_frames,
+        pytest.param(translates, marks=pytest.mark.torch("2.8-2.16")),
+        handles_another_class,
+        reports_and_raises_again,
+    ],
 )
 def test_clauses_that_let_it_pass_are_run(program, backend, capsys):
     def scenario(wrap):

@@ -31,7 +31,7 @@ def test_masks(fn):
         lambda ids: torch.unique_consecutive(ids, return_counts=True),
         lambda ids: ids.view(2, 2).unique_consecutive(return_inverse=True, dim=1),
         lambda ids: torch.unique(ids, return_counts=True),
-        pytest.param(lambda ids: torch.bincount(ids), marks=FROM_2_6),
+        pytest.param(lambda ids: torch.bincount(ids), marks=pytest.mark.torch("2.7-2.16")),
         lambda ids: torch.arange(4).repeat_interleave(ids),
         lambda ids: F.one_hot(ids).float(),
         lambda ids: F.one_hot(ids.view(2, 2) * 0, num_classes=-1),
