@@ -64,7 +64,9 @@ def compile_time(backend: str, pairs: int) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with torch._inductor.config.patch(fx_graph_cache=False):
         seconds(dynamo_polyfills.apply)
-        samples = [(seconds(dynamo_polyfills.revert), seconds(dynamo_polyfills.apply)) for _ in range(pairs)]
+        switches = (dynamo_polyfills.revert, dynamo_polyfills.apply)
+        turns = [{switch: seconds(switch) for switch in switches[:: (-1) ** turn]} for turn in range(pairs)]
+    samples = [[turn[switch] for switch in switches] for turn in turns]
     stock, patched = map(statistics.median, zip(*samples, strict=True))
     ratio = statistics.median(after / before for before, after in samples)
     print(f"| {backend} | {stock:.2f} | {patched:.2f} | {ratio:.3f} |", flush=True)
@@ -74,11 +76,12 @@ def main() -> None:
     startup()
     print("\nCompiling a decoder that needs no patch\n")
     print("| backend | stock, CPU s | patched | ratio |\n|---|---|---|---|")
-    compile_time("inductor", 7)
-    compile_time("eager", 15)
+    compile_time("inductor", 8)
+    compile_time("eager", 20)
     build = functools.partial(functools.partial, step, options={"fullgraph": True})
     variants = {
         "stock": Variant(build()),
+        "stock again, which shows the noise": Variant(build()),
         "patched": Variant(build(), patched=True),
         "patched, reading `os.getenv` and a cached function": Variant(
             build(hook=consult_settings), patched=True

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention as flex
 
+from dynamo_polyfills import releases
 from dynamo_polyfills.probing import assert_compiles, assert_same
 
 
@@ -123,8 +124,8 @@ LOCAL_MODS = {
 
 @pytest.mark.parametrize("make", LOCAL_MODS.values(), ids=LOCAL_MODS)
 def test_create_mask(make):
-    if make is LOCAL_MODS["partial"] and sys.version_info >= (3, 12):
-        pytest.skip("the signature of a partial made in the region is not traced on this Python")
+    if make is LOCAL_MODS["partial"] and (sys.version_info >= (3, 12) or releases.current() == (2, 10)):
+        pytest.skip("the signature of a partial made in the region is not traced here")
     assert_compiles(lambda x: x * flex.create_mask(make(x), 1, 2, 4, 4, device="cpu"), (torch.arange(4.0),))
 
 
