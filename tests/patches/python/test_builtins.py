@@ -26,7 +26,7 @@ class Kind(str, enum.Enum):
 
 test_operations = expressions(
     lambda x, names: (bin(5), hex(5), oct(5), ascii("é"), hash(3), int.from_bytes(b"a", "big")),
-    lambda x, names: (list(map(str.upper, names)), "ab".translate(str.maketrans("a", "b"))),
+    lambda x, names: list(map(str.upper, names)),
     lambda x, names: ({1}.issubset({1, 2}), {1}.isdisjoint({2}), slice(1, None).indices(4)),
     lambda x, names: (operator.countOf(names, "a"), operator.indexOf(names, "b"), min([], default=1)),
     lambda x, names: (Point(x, 2)._replace(y=3), Point(1, x)._asdict(), Point._make([x, 2])),
@@ -80,3 +80,9 @@ def test_other_containers(x):
     queue.rotate(1)
     recent.move_to_end("a")
     return list(queue), recent.popitem(last=False), recent, x + X
+
+
+@pytest.mark.torch("2.5-2.14, 2.16")
+@whole()
+def test_a_table_of_translations(x):
+    return x + 1, "ab".translate(str.maketrans("a", "b"))

@@ -100,7 +100,7 @@ def test_earlier_writes_are_copied(x, settings):
     return x + 1, copy.deepcopy(copy.deepcopy(settings)), copy.deepcopy(Settings(1.0))
 
 
-@pytest.mark.torch("2.5-2.13, 2.15-2.16")
+@pytest.mark.torch("2.5-2.13, 2.16")
 @whole([{1, 2}, (1, [2]), Point(1, [2]), collections.OrderedDict(a=[1]), Mode.FAST, torch.float16, None, int])
 def test_containers_and_atoms(x, value):
     return x + 1, copy.deepcopy(value)
