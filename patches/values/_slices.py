@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 PATCHES = "dynamo_polyfills.patches"
-READERS = (f"{PATCHES}.torch_api.tensor_as_number", f"{PATCHES}.torch_api._padding")
+READERS = tuple(f"{PATCHES}.torch_api.{name}" for name in ("tensor_as_number", "bool_as_number", "_padding"))
 _HOMES = (
     "torch",
     "_operator",

@@ -92,6 +92,14 @@ def test_a_bool_as_a_float(backend):
     assert_compiles(lambda x: x * float(x > 0.5), *LOSSES[:3], backend=backend)
 
 
+def test_a_counted_bool_can_still_be_specialised_on():
+    def program(x):
+        return torch.stack([x] * (1 + torch.equal(x, x.abs())))
+
+    dynamo_polyfills.apply("values")
+    assert_compiles(program, (torch.ones(2),), (-torch.ones(2),))
+
+
 @pytest.mark.torch("2.8-2.16")
 def test_export():
     def program(x, y):
