@@ -101,7 +101,7 @@ def _dispatch() -> Iterator[Undo]:
                 handlers = _handlers.get(id(function.__code__))
             # A subclass's wrapper has already seen a call that arrives through super().
             if handlers and kind is next(k for k in type(variable).__mro__ if k in wrapped):
-                return _ask(
+                return ask(
                     handlers, _describe(variable, callee, lambda: stock(*args, **kwargs), *args, **kwargs)
                 )
             return stock(*args, **kwargs)
@@ -112,11 +112,12 @@ def _dispatch() -> Iterator[Undo]:
         yield wrap(kind, "call_function", wrapper_for(kind))
 
 
-def _ask(handlers: list[tuple[Any, Handler, str]], call: Call) -> Variable:
+def ask(handlers: list[tuple[Any, Handler, str]], call: Call) -> Variable:
+    """The first answer of these (callee, handler, patch id), or else stock's."""
     if not handlers:
         return call.stock()
     (_, handler, patch_id), *later = handlers
-    rest = functools.partial(_ask, later, call)
+    rest = functools.partial(ask, later, call)
     if (result := handler(Call(call.tx, call.function, call.args, call.kwargs, rest, call.source))) is None:
         return rest()
     activity.fired(patch_id)

@@ -13,7 +13,7 @@ import torch
 from .. import activity
 from ..patch import Undo
 from .attributes import Wrapper, combine, put, shared, wrap
-from .calls import Call, Handler
+from .calls import Call, Handler, ask
 from .variables import Tracer, Variable, example, getattr_method
 
 
@@ -46,19 +46,8 @@ def _dispatch() -> Iterator[Undo]:
         tx, name, positional, named = describe(*args, **kwargs)
         if not _methods.get(name):
             return stock(*args, **kwargs)
-
-        def ask(handlers: list[tuple[Handler, str]]) -> Variable:
-            if not handlers:
-                return stock(*args, **kwargs)
-            *earlier, (handler, owner) = handlers
-            if (
-                result := handler(Call(tx, name, [tensor, *positional], named, lambda: ask(earlier)))
-            ) is None:
-                return ask(earlier)
-            activity.fired(owner)
-            return result
-
-        return ask(list(_methods[name].items()))
+        handlers = [(name, handler, owner) for handler, owner in reversed(_methods[name].items())]
+        return ask(handlers, Call(tx, name, [tensor, *positional], named, lambda: stock(*args, **kwargs)))
 
     yield wrap(torch._dynamo.variables.TensorVariable, "call_method", call_method)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -29,29 +30,22 @@ class Span:
 
     def run(self, answer: bool) -> None:
         """Trace on as if the opening marker had returned `answer`. The `<join>`'s value goes to `VALUE`."""
-        tx, handler, outer = self.tx, innermost_handler(self.tx), vars(self.tx).get("exception_handler")
-
-        def exception_handler(raised: Exception) -> None:
-            if innermost_handler(tx) is handler:  # Nothing inside the span catches it.
-                raise raised
-            type(tx).exception_handler(tx, raised)
-
+        tx, self.arrived = self.tx, None
         tx.push(variables.constant(answer))
-        tx.exception_handler, self.arrived = exception_handler, None
         notes(tx).spans.append(self)
         try:
-            while self.arrived is None:
-                if not tx.step():
-                    decline("a data-dependent branch or loop yields. Collect the values in a tensor instead.")
+            with stopping_at(tx, innermost_handler(tx)):
+                while self.arrived is None:
+                    if not tx.step():
+                        decline(
+                            "a data-dependent branch or loop yields. Collect the values in a tensor instead."
+                        )
         except torch._dynamo.exc.ObservedException as raised:
             note_raise(raised)
             self.rewind()
             raise
         finally:
             notes(tx).spans.pop()
-            del tx.exception_handler
-            if outer is not None:
-                tx.exception_handler = outer
         tx.pop()
         self.end = position(self.tx)
         self.rewind()
@@ -79,6 +73,24 @@ def move(tx: Tracer, to: Any) -> None:
     for name, value in zip(_POSITION, values, strict=True):
         setattr(tx, name, value)
     tx.output.tracing_context.set_current_loc(tx.f_code.co_filename, tx.lineno, tx.f_code.co_name)
+
+
+@contextlib.contextmanager
+def stopping_at(tx: Tracer, handler: Any) -> Iterator[None]:
+    """An exception that would reach this `innermost_handler` leaves `tx.step()` instead."""
+
+    def exception_handler(raised: Exception) -> None:
+        if innermost_handler(tx) is handler:
+            raise raised
+        type(tx).exception_handler(tx, raised)
+
+    outer, tx.exception_handler = vars(tx).get("exception_handler"), exception_handler
+    try:
+        yield
+    finally:
+        del tx.exception_handler
+        if outer is not None:
+            tx.exception_handler = outer
 
 
 def innermost_handler(tx: Tracer) -> Any:

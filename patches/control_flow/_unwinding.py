@@ -19,7 +19,7 @@ from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._graph import decline, line
 from ._region import note_raise
-from ._span import innermost_handler, move, position
+from ._span import move, position, stopping_at
 
 
 def handling_frames(tx: Tracer) -> list[Tracer]:
@@ -78,25 +78,16 @@ def _refuse(frame: Tracer, where: tuple[str, int, str]) -> NoReturn:
 @contextlib.contextmanager
 def _visit(frame: Tracer) -> Iterator[None]:
     """Make a frame the innermost one, whose exception ends its trace, and then put it back as it was."""
-
-    def exception_handler(raised: Exception) -> None:
-        if innermost_handler(frame) is None:
-            raise raised
-        type(frame).exception_handler(frame, raised)
-
-    frames, outer = frame.output._current_tx, vars(frame).get("exception_handler")
+    frames = frame.output._current_tx
     stack, start, names = list(frames), position(frame), dict(frame.symbolic_locals)
     del frames[frames.index(frame) + 1 :]
-    frame.exception_handler = exception_handler
     # Torch's own blocks stay open for the other arm. The compiled function closes them when it raises.
     stay_open = kinds.LambdaVariable(lambda *_: variables.constant(None))
     frame.stack[:] = [stay_open if _is_torchs_exit(value) else value for value in frame.stack]
     try:
-        yield
+        with stopping_at(frame, None):
+            yield
     finally:
-        del frame.exception_handler
-        if outer is not None:
-            frame.exception_handler = outer
         move(frame, start)
         frame.symbolic_locals.clear()
         frame.symbolic_locals.update(names)
