@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.variables import Tracer
 
 from ._graph import fake, notes, storage, tensors
@@ -126,14 +127,13 @@ def _like(source: Node, target: Any, *args: Any) -> Node:
 @functools.cache
 def kept_copy() -> Any:
     """A `clone` that is not fused, nor made again in the backward pass from an overwritten input."""
+    copy = define("kept_copy(Tensor tensor) -> Tensor", _clone, _clone, pure=True, capturable=True)
+    torch.library.register_autograd(copy, lambda _, gradient: gradient)
+    return copy
 
-    @torch.library.custom_op("dynamo_polyfills::kept_copy", mutates_args=())
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone()
 
-    copy.register_fake(lambda tensor: tensor.clone())
-    copy.register_autograd(lambda _, gradient: gradient)
-    return torch.ops.dynamo_polyfills.kept_copy.default
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone()
 
 
 # The graph calls the functions below. AOTAutograd traces through them, so they leave only `where` behind.

@@ -13,10 +13,11 @@ import torch
 from torch._dynamo import variables as kinds
 
 from dynamo_polyfills.hooks import effects as ordered_effects
-from dynamo_polyfills.hooks import guards, objects, texts, variables
+from dynamo_polyfills.hooks import guards, objects, variables
+from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _symbols, _unwinding
+from . import _assertions, _symbols, _unwinding
 from ._graph import (
     call,
     decline,
@@ -46,18 +47,17 @@ class Stopped(Exception):
 
 @functools.cache
 def raise_if() -> Any:
-    @torch.library.custom_op(
-        "dynamo_polyfills::raise_if",
-        mutates_args=(),
-        schema="(Tensor predicate, Tensor[] values, int index) -> Tensor",
-    )
     def stop(predicate: torch.Tensor, values: list[torch.Tensor], index: int) -> torch.Tensor:
         if predicate:
             raise Stopped(index, [value.clone() for value in values])
         return torch.zeros((), dtype=torch.bool, device="cpu")
 
-    stop.register_fake(lambda predicate, *_: predicate.new_empty((), device="cpu"))
-    return torch.ops.dynamo_polyfills.raise_if.default
+    return define(
+        "raise_if(Tensor predicate, Tensor[] values, int index) -> Tensor",
+        stop,
+        lambda predicate, *_: predicate.new_empty((), device="cpu"),
+        pure=True,
+    )
 
 
 @dataclass
@@ -99,9 +99,8 @@ class Pending:
         self.values: list[Variable] = []
         self.where = arm.raised_at or (tx.f_code.co_filename, tx.lineno, tx.f_code.co_name)
         self._check_nothing_is_lost(arm)
-        self.kind = arm.raised.exc_type  # type: ignore[union-attr]
         if self.export:
-            self.text = " ".join(map(_outline, arm.raised.args))  # type: ignore[union-attr]
+            self.message = _assertions.message(arm.raised)
         else:
             self.make = self._after_effects(arm, self._exception(arm.raised))
 
@@ -179,7 +178,7 @@ class Pending:
     def emit(self, test: Predicate, values: list[Variable]) -> None:
         tx = self.tx
         if self.export:
-            return self._assert(test)
+            return _assertions.unless(tx, test, self.message)
         written = written_inputs(tx)
         given = [value if is_tensor(value) else to_tensor(tx, value, _symbols.CPU) for value in values]
         given += [torch.fx.Proxy(node, tx.output.root_tracer) for node in written]
@@ -202,18 +201,11 @@ class Pending:
             _symbols.StandIns(tx, after=token).replace_locals(test.negated().symbolic)
         notes(tx).trusted.append((plan, {s: fact for s, fact in _symbols.facts(tx).items() if s in symbols}))
 
-    def _assert(self, test: Predicate) -> None:
-        tx, message = self.tx, f"{self.kind.__name__}: {self.text}"
-        if test.symbolic is not None:
-            call(tx, torch._check, test.negated().symbolic)
-        call(tx, torch._assert_async, test.negated().tensor, message)
-
 
 def note_token(tx: Tracer, token: Variable, regions: list[Region]) -> None:
     """Take over the token of a branch or loop."""
     if variables.is_export(tx):
-        call(tx, torch._assert_async, call(tx, torch.logical_not, token), "a check in a branch failed")
-        return
+        return _assertions.unless(tx, Predicate(tx, token), "a check in a branch failed")
     ledger(tx).tokens.append(token)
     if any(notes(tx).ledgers[region.tracer].guards for region in regions):
         ledger(tx).guards.append((token, token))
@@ -251,10 +243,3 @@ def _with_attributes(real: Any, attributes: dict[str, Any]) -> Any:
     made = object.__new__(type(real))
     vars(made).update({**vars(real), **attributes})
     return made
-
-
-def _outline(value: Variable) -> str:
-    """A message with `?` for what is only known at run time, since a stock assertion takes a constant."""
-    if texts.is_deferred(value):
-        return "".join(part if isinstance(part, str) else "?" for part in texts.parts(value))
-    return str(value.as_python_constant()) if value.is_python_constant() else "?"

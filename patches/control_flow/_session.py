@@ -13,7 +13,7 @@ from dynamo_polyfills.hooks import effects, fixes, instructions, retry, tensors,
 from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.patch import Undo
 
-from . import _finish, _markers, _symbols, _undecided
+from . import _delivery, _finish, _markers, _symbols, _undecided
 from ._graph import Arrival, decline, fake, is_tensor, notes, version
 from ._region import layout
 from ._relations import is_differentiable
@@ -38,7 +38,7 @@ def _hooks() -> Iterator[Undo]:
     yield wrap(side_effects.SideEffects, "mutation", _note_mutation)
     yield wrap(output_graph.SubgraphTracer, "create_graph_input", _note_input)
     yield wrap(output_graph.OutputGraph, "compile_and_call_fx_graph", _finish_graph)
-    yield wrap(output_graph.OutputGraph, "call_user_compiler", _add_epilogue)
+    yield from _delivery.hooks()
     yield wrap(kinds.TensorVariable, "method___setitem__", _count_item_store)
     yield wrap(torch._subclasses.FakeTensorMode, "dispatch", _note_draws)
 
@@ -148,12 +148,3 @@ def _finish_graph(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
     tx, results, *rest = args
     outputs = _finish.finish(tx, results) if notes(output).ledgers or notes(output).backing else results
     return stock(tx, outputs, *rest, **kwargs)
-
-
-def _add_epilogue(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
-    epilogue, inputs = (
-        notes(output).epilogue,
-        [node for node in args[0].graph.nodes if node.op == "placeholder"],
-    )
-    compiled = stock(*args, **kwargs)
-    return epilogue.around(compiled, inputs) if epilogue else compiled

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from scipy.optimize import linear_sum_assignment
 
-from ._operators import define
+from dynamo_polyfills.hooks.operators import define
 
 
 def _solve(costs: torch.Tensor, maximize: bool) -> torch.Tensor:
@@ -18,6 +18,7 @@ _pairs = define(
     "assignment(Tensor costs, bool maximize) -> Tensor",
     _solve,
     lambda costs, maximize: costs.new_empty(2, torch.sym_min(*costs.shape), dtype=torch.int64),
+    pure=True,
 )
 
 

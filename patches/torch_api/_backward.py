@@ -16,11 +16,12 @@ import torch
 from torch.utils.hooks import BackwardHook, RemovableHandle
 
 from dynamo_polyfills.hooks import boundary, calls, tensors, tracing, variables
+from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.stand_ins import StandIn
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._leaves import Made
-from ._operators import carrier, define, emit_opaque, load, unload
+from ._operators import carrier, emit_opaque, load, unload
 
 Gradients = Sequence["torch.Tensor | None"]
 
@@ -45,6 +46,7 @@ _run_hook = define(
     "run_hook(Tensor hook, Tensor[] grads, int[] places, int count) -> Tensor[]",
     _run,
     lambda hook, grads, places, count: [grad.new_empty(grad.shape) for grad in grads],
+    pure=False,
 )
 
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from ._operators import define, recording
+from dynamo_polyfills.hooks.operators import define
+
+from ._operators import recording
 
 
 def _run(log_probs: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -35,6 +37,7 @@ _losses = define(
     "bool zero_infinity, bool wants_gradient) -> (Tensor, Tensor)",
     _run,
     _fake,
+    pure=True,
 )
 torch.library.register_autograd(_losses, _backward, setup_context=_keep)
 

@@ -15,9 +15,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.tensors import draws
-
-from ._operators import define
 
 _KNOWN_NAMESPACES = ("aten", "prim", "prims", "profiler", "inductor", "dynamo_polyfills", "_c10d_functional")
 
@@ -180,11 +179,13 @@ draw = define(
     "draw(Tensor state, str device, str recipe, Tensor[] tensors, SymInt[] numbers) -> Tensor[]",
     _draw,
     _fake_draw,
+    pure=True,
 )
 seeded = define(
     "seeded(str device, SymInt seed, int size) -> Tensor",
     lambda device, seed, size: torch.Generator(device).manual_seed(seed).get_state(),
     lambda device, seed, size: torch.empty(size, dtype=torch.uint8, device="cpu"),
+    pure=True,
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ._operators import define
+from dynamo_polyfills.hooks.operators import define
 
 _ERRORS = (OverflowError, ValueError, ZeroDivisionError)
 
@@ -29,6 +29,7 @@ _math = define(
     "math(str name, Tensor[] numbers, str keywords, bool raises) -> Tensor",
     _run,
     lambda name, numbers, *_: numbers[0].new_empty(2, device="cpu"),
+    pure=True,
 )
 
 

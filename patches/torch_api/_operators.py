@@ -1,35 +1,17 @@
-"""Declares this subject's operators. A module that does so is imported at first use."""
+"""What this subject's operators share: autograd inside them, and Python objects as their operands."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from dynamo_polyfills.hooks import variables
-from dynamo_polyfills.hooks.cache_keys import NAMESPACE
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 OPAQUE = "runs_python_in_backward"
-
-# All of them run Python or read tensors on the host, which a CUDA graph would not replay.
-_TAGS = tuple(
-    getattr(torch.Tag, name)
-    for name in ("needs_fixed_stride_order", "cudagraph_unsafe", "pt2_compliant_tag")
-    if hasattr(torch.Tag, name)
-)
-
-
-def define(signature: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
-    """Register an operator, given as `name(arguments) -> results`, and return it."""
-    name, bracket, rest = signature.partition("(")
-    qualified = f"{NAMESPACE}::{name}"
-    torch.library.define(qualified, bracket + rest, tags=(*_TAGS, *tags))
-    torch.library.impl(qualified, "default", torch._dynamo.disable(run))
-    torch.library.register_fake(qualified, fake)
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
 @contextlib.contextmanager

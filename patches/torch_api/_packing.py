@@ -11,10 +11,9 @@ from torch.nn.utils import rnn
 from dynamo_polyfills import releases
 from dynamo_polyfills.hooks import calls, fixes, tracing, variables
 from dynamo_polyfills.hooks.attributes import shared
+from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Undo
-
-from ._operators import define
 
 
 def _pack(lengths: torch.Tensor, steps: int, batch: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -33,12 +32,16 @@ def _pad(batch_sizes: torch.Tensor, rows: int, steps: int, batch: int) -> tuple[
 
 
 _packed_rows = define(
-    "packed_rows(Tensor lengths, SymInt steps, SymInt batch) -> (Tensor, Tensor)", _pack, _fake_pack
+    "packed_rows(Tensor lengths, SymInt steps, SymInt batch) -> (Tensor, Tensor)",
+    _pack,
+    _fake_pack,
+    pure=True,
 )
 _padded_rows = define(
     "padded_rows(Tensor batch_sizes, SymInt rows, SymInt steps, SymInt batch) -> (Tensor, Tensor)",
     _pad,
     lambda sizes, rows, steps, batch: (sizes.new_empty(steps, batch), sizes.new_empty(batch)),
+    pure=True,
 )
 
 

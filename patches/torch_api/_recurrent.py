@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.variables import Variable
 
-from ._operators import carrier, define, emit_opaque, recording, serial, unload
+from ._operators import carrier, emit_opaque, recording, serial, unload
 
 
 def _kernel(mode: str, values: Any, batch_sizes: Any, *options: Any) -> tuple[torch.Tensor, ...]:
@@ -67,12 +68,14 @@ _rnn = define(
     "bool bidirectional) -> Tensor[]",
     lambda place, *args: _forward(*args),
     lambda place, *args: _fake_forward(*args),
-    torch.Tag.nondeterministic_seeded,
+    pure=False,
+    random=True,
 )
 _rnn_backward = define(
     "rnn_backward(Tensor tape, Tensor[] grads, Tensor[] like) -> Tensor[]",
     _backward,
     lambda tape, grads, like: [value.new_empty(value.shape) for value in like],
+    pure=False,
 )
 
 

@@ -10,11 +10,12 @@ import torch
 
 from dynamo_polyfills.hooks import boundary, calls, guards, tensors, variables
 from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.stand_ins import StandIn
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
 
-from ._operators import carrier, define, unload
+from ._operators import carrier, unload
 
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
@@ -32,6 +33,7 @@ _product = define(
     "sparse_product(Tensor matrix, Tensor dense, SymInt rows, bool transposed) -> Tensor",
     _multiply,
     lambda matrix, dense, rows, transposed: dense.new_empty(rows, dense.size(1)),
+    pure=True,
 )
 torch.library.register_autograd(
     _product,

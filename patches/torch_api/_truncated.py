@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from ._operators import define
+from dynamo_polyfills.hooks.operators import define
 
 _sample = define(
     "truncated_normal(Tensor like, float[] parameters, int serial) -> Tensor",
     lambda like, parameters, serial: torch.nn.init.trunc_normal_(torch.empty_like(like), *parameters),
     lambda like, parameters, serial: torch.empty_like(like),
-    torch.Tag.nondeterministic_seeded,
+    pure=True,
+    random=True,
 )
 
 
