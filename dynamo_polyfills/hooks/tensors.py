@@ -78,7 +78,7 @@ def watching_operators(watch: Callable[[Any, tuple[Any, ...], dict[str, Any]], N
 
     def dispatch(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if threading.get_ident() == thread:
-            watch(*dispatched(args))
+            watch(args[0], args[2] if len(args) > 2 else (), (args[3] if len(args) > 3 else None) or {})
         return stock(*args, **kwargs)
 
     undo = wrap(torch._subclasses.FakeTensorMode, "dispatch", dispatch)
@@ -86,21 +86,6 @@ def watching_operators(watch: Callable[[Any, tuple[Any, ...], dict[str, Any]], N
         yield
     finally:
         undo()
-
-
-def dispatched(args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """The operator, its arguments and its keywords among the arguments of `FakeTensorMode.dispatch`."""
-    return args[0], args[2] if len(args) > 2 else (), (args[3] if len(args) > 3 else None) or {}
-
-
-def draws(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether an operator is tagged as random, and its arguments do not switch that off."""
-    if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
-        return False
-    given = {argument.name: argument.default_value for argument in operator._schema.arguments}
-    given |= dict(zip(given, args, strict=False)) | kwargs
-    switches = (given.get(name) for name in ("dropout", "dropout_p", "train", "training"))
-    return not any(switch in (0, False) for switch in switches if switch is not None)
 
 
 def append(tx: Tracer, target: Any, *args: Any) -> torch.fx.Node:

@@ -35,7 +35,7 @@ def cross(tx: Tracer, test: Predicate, arms: list[Region], pairs: list[Pair], wr
     same_sizes = all(
         len({_sizes(arm, n) for arm, n in zip(arms, pair, strict=True) if n}) == 1 for pair in pairs
     )
-    if same_sizes and all(_predication.is_cheap(arm.nodes) for arm in arms):
+    if same_sizes and all(_predication.is_cheap(tx, arm.nodes) for arm in arms):
         devices = {fake(node).device for pair in pairs for node in pair if node and fake(node).dim()}
         if test.device == _symbols.CPU or devices <= {test.device}:
             return _where(tx, test, arms, pairs, written)
@@ -92,7 +92,7 @@ def _cond(tx: Tracer, test: Predicate, arms: list[Region], pairs: list[Pair], wr
     operands = _subgraph.Operands(tx, arms, written)
     modules = [operands.module(arm) for arm in arms]
     arguments = tuple(operands.arguments(differentiable))
-    results = _subgraph.call_operator(tx, torch.ops.higher_order.cond, test.tensor, *modules, arguments)
+    results = _subgraph.call_operator(tx, arms, torch.ops.higher_order.cond, test.tensor, *modules, arguments)
     entry = results[0].as_proxy().node.args[0]
     remaining = iter(results)
     return Crossed([finisher.finish(remaining) for finisher in finishers], [entry])

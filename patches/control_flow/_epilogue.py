@@ -42,6 +42,10 @@ class Epilogue:
     """A result does not require grad unless the flag is set."""
     swaps: list[Swap] = field(default_factory=list)
 
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.checks or self.has_flags or self.reach)
+
     def around(self, compiled: Callable[..., Any], inputs: list[torch.fx.Node]) -> Callable[..., Any]:
         place = {node: index for index, node in enumerate(inputs)}
         placed = replace(

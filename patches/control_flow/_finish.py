@@ -41,7 +41,7 @@ def finish(tx: Tracer, results: list[Variable]) -> list[Variable]:
     _finish_foreign_graphs(tx)
     extras = [] if variables.is_export(tx) else _plan_epilogue(tx, results)
     drop_unread_numbers(tx, root.graph, keep=[result.as_proxy().node for result in results])
-    read_afresh(root.graph)
+    read_afresh(tx, root.graph)
     return [*results, *extras]
 
 

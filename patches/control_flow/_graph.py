@@ -13,7 +13,7 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx import Node, Proxy
 from torch.utils import _pytree as pytree
 
-from dynamo_polyfills.hooks import fixes, retry, tracing, variables
+from dynamo_polyfills.hooks import fixes, nodes, retry, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._logic import Condition, Logic
@@ -153,9 +153,7 @@ def storage(tensor: torch.Tensor) -> int:
 
 def version(tx: Tracer, tensor: torch.Tensor) -> int:
     """Counts the writes on the path being traced. All arms write to the same fake."""
-    if tensor.is_inference():
-        decline("on this torch, control flow is not converted under `inference_mode`. Use `torch.no_grad()`.")
-    return tensor._version - notes(tx).undone_writes[storage(tensor)]
+    return nodes.writes(tx, tensor) - notes(tx).undone_writes[storage(tensor)]
 
 
 def is_tensor(value: Variable) -> bool:
@@ -195,7 +193,7 @@ def copy_of(node: Node) -> Node:
     return copy
 
 
-def read_afresh(graph: torch.fx.Graph, read_before: Collection[Node] = ()) -> None:
+def read_afresh(tx: Tracer, graph: torch.fx.Graph, read_before: Collection[Node] = ()) -> None:
     """Take each data-dependent number from a tensor that none was taken from yet, if need be a copy.
 
     A fake tensor remembers its first symbol. When a backend traces the graph again, a later read would
@@ -203,19 +201,14 @@ def read_afresh(graph: torch.fx.Graph, read_before: Collection[Node] = ()) -> No
     """
     seen = set(read_before)
     for node in [node for node in graph.nodes if node.meta.get("unbacked_bindings")]:
-        for source in (arg for arg in node.all_input_nodes if _may_remember(node, arg)):
-            if source in seen:
-                with graph.inserting_before(node):
-                    node.replace_input_with(source, copy_of(source))
-            seen.add(source)
-
-
-def _may_remember(reader: Node, source: Node) -> bool:
-    """Only a source that the reader leaves alone can be swapped for a copy."""
-    tensor, name = fake(source), getattr(reader.target, "__name__", str(reader.target))
-    if not isinstance(tensor, torch.Tensor) or name.endswith("_") or "setitem" in name:
-        return False
-    return all(storage(result) != storage(tensor) for result in tensors(reader))
+        # Only a source that the reader leaves alone can be swapped for a copy.
+        touched = nodes.behaviour(tx, node).writes | nodes.storages(node)
+        for source in node.all_input_nodes:
+            if isinstance(fake(source), torch.Tensor) and storage(fake(source)) not in touched:
+                if source in seen:
+                    with graph.inserting_before(node):
+                        node.replace_input_with(source, copy_of(source))
+                seen.add(source)
 
 
 def drop_unread_numbers(tx: Tracer, graph: torch.fx.Graph, keep: Collection[Node] = ()) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch._dynamo import variables as kinds
 
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import nodes, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _predication, _sequences, _symbols
+from . import _sequences, _symbols
 from ._branch import branch
 from ._graph import Replan, call, decline, fake, is_tensor, line, notes, planned, to_number, to_tensor
 from ._loop import loop
@@ -149,7 +149,9 @@ def exhausted(tx: Tracer) -> Variable:
         before, node = watched
         harmless = before == _progress(tx)
         while harmless and (node := node.next).op != "root":
-            harmless = node.op == "placeholder" or (_predication.is_harmless(node) and not _writes(node))
+            harmless = node.op == "placeholder" or (
+                nodes.can_run_anyway(tx, node) and not nodes.behaviour(tx, node).writes
+            )
         if not harmless:
             decline(
                 "a `for` loop stops on tensor values, and its iterator does work or is used elsewhere. "
@@ -160,9 +162,3 @@ def exhausted(tx: Tracer) -> Variable:
 
 def _progress(tx: Tracer) -> Any:
     return iterator_positions(tx), notes(tx).outside_writes
-
-
-def _writes(node: torch.fx.Node) -> bool:
-    return isinstance(fake(node), torch.Tensor) and any(
-        fake(arg) is fake(node) for arg in node.all_input_nodes
-    )

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node, Proxy
 
 from dynamo_polyfills import releases
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import nodes, variables
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
@@ -87,9 +87,8 @@ class _Loop:
         if token:
             _raising.note_token(tx, next(ends), [body])
         finals = list(ends)
-        nodes = [final.as_proxy().node for final in finals]
-        ledger(tx).entries[self.node] = nodes
-        ledger(tx).links.update({node: link for node, link in zip(nodes, links, strict=True) if link})
+        results = ledger(tx).entries[self.node] = [final.as_proxy().node for final in finals]
+        ledger(tx).links.update({node: link for node, link in zip(results, links, strict=True) if link})
         for outer, final in zip(self.written, finals[len(self.carries) :], strict=True):
             _subgraph.write_back(tx, outer, final)
         for index in self.tensors:
@@ -128,7 +127,13 @@ class _Loop:
         anchor = next((value for value in (*others, *self.firsts) if is_differentiable([value])), None)
         starts = tuple(_start(tx, c, anchor if w else None) for c, w in zip(columns, wanted, strict=True))
         results = _subgraph.call_operator(
-            tx, torch.ops.higher_order.while_loop, _subgraph.first_input_of(module), module, starts, others
+            tx,
+            [body],
+            torch.ops.higher_order.while_loop,
+            _subgraph.first_input_of(module),
+            module,
+            starts,
+            others,
         )
         self.node = results[0].as_proxy().node.args[0]
         return [
@@ -143,7 +148,7 @@ class _Loop:
         """A variable that is given other tensors must not reach one that the loop also changes in place."""
         for index in self.tensors:
             reachable = self._family(index).union(_aliases.family(self.tx, fake(self.firsts[index])))
-            if fake(self.holders[index])._version or reachable & self.body.written:
+            if nodes.writes(self.tx, fake(self.holders[index])) or reachable & self.body.written:
                 decline(
                     "a data-dependent loop changes a tensor in place and also gives its variable another "
                     "tensor. Make the change out of place: `x = x + y` for `x += y`."

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from dynamo_polyfills.hooks import nodes
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._graph import call, fake, ledger, notes, storage, tensors
-from ._predication import is_harmless
 from ._raising import raise_if
 
 
@@ -38,7 +38,9 @@ def hold_back_checked_values(tx: Tracer, tracer: Any) -> None:
         while pending:
             if (node := pending.pop()) not in checked:
                 checked[node] = None
-                looks_through = is_harmless(node) or (node.op != "placeholder" and not tensors(node))
+                looks_through = nodes.can_run_anyway(tx, node) or (
+                    node.op != "placeholder" and not tensors(node)
+                )
                 pending += node.all_input_nodes if looks_through else ()
         for source in (node for node in checked if isinstance(fake(node), torch.Tensor)):
             for user in _readers(source):
@@ -67,6 +69,7 @@ def _argument_sharing(user: torch.fx.Node, source: torch.fx.Node) -> torch.fx.No
     return next((arg for arg in tensor_args if storage(fake(arg)) == storage(fake(source))), None)
 
 
+@nodes.only_computes
 def after(tensor: torch.Tensor, token: torch.Tensor) -> torch.Tensor:
     """The same values, but not before the token is there. A token is always false."""
     return tensor.masked_fill(token.to(tensor.device), 0)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks import carried
+from dynamo_polyfills.hooks import carried, nodes
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _symbols
@@ -44,13 +44,15 @@ def predicate(tx: Tracer, value: Variable) -> Predicate | bool:
     if not is_tensor(value):
         if number_type(value) is not bool:
             value = call(tx, operator.ne, value, 0)
+        if _symbols.may_be_nan(fake(value)):  # Torch would take `not s > 0` for `s <= 0`.
+            return Predicate(tx, to_tensor(tx, value, _symbols.CPU))
         if (answer := _symbols.known(fake(value))) is not None:
             return answer
         backing = notes(tx).backing.get(value.as_proxy().node)
         return Predicate(tx, backing) if backing else Predicate(tx, to_tensor(tx, value, _symbols.CPU), value)
     if _symbols.known(fake(value).numel() == 1) is False:
         decline(f"the truth of a tensor of shape {list(fake(value).shape)} is ambiguous. Use `.any()`.")
-    if _is_never_drawn(value.as_proxy().node):
+    if _is_never_drawn(tx, value.as_proxy().node):
         ledger(tx).tokens.append(call(tx, "reshape", value, ()))  # The draw still moves the generator on.
         return False
     tensor = call(tx, "clone", value) if fake(value).dtype is torch.bool else call(tx, torch.ne, value, 0)
@@ -59,13 +61,13 @@ def predicate(tx: Tracer, value: Variable) -> Predicate | bool:
     return Predicate(tx, call(tx, "reshape", tensor, ()) if fake(tensor).dim() else tensor)
 
 
-def _is_never_drawn(node: Node) -> bool:
+def _is_never_drawn(tx: Tracer, node: Node) -> bool:
     """`torch.rand([]) < 0.0`: how layer drop is switched off."""
     if node.target is not operator.lt or not isinstance(draw := node.args[0], Node):
         return False
     if draw.meta.get(carried.DRAWN_BY, draw.target) is not torch.rand:
         return False
-    untouched = not fake(node)._version and not fake(node.args[0])._version
+    untouched = not nodes.writes(tx, fake(node)) and not nodes.writes(tx, fake(draw))
     return untouched and type(node.args[1]) in (int, float) and node.args[1] <= 0
 
 

@@ -26,12 +26,11 @@ from ._graph import (
     ledger,
     notes,
     planned,
-    storage,
     to_tensor,
     version,
 )
 from ._predicate import Predicate
-from ._region import ISOLATE_ALL, Body, Region, hidden_writes
+from ._region import ISOLATE_ALL, Body, Region
 
 Maker = Callable[[Sequence[Any]], Any]
 """Builds a Python value from the tensors that the operator was given."""
@@ -213,13 +212,8 @@ def note_token(tx: Tracer, token: Variable, regions: list[Region]) -> None:
 
 def written_inputs(tx: Tracer) -> list[torch.fx.Node]:
     """The inputs of the whole graph that have been written to on the way here."""
-    hidden = set().union(*(hidden_writes(tracer.graph) for tracer in tx.output.tracers))
     arrivals = [(node, notes(tx).arrivals.get(node)) for node in tx.output.root_tracer.graph.nodes]
-    return [
-        node
-        for node, arrival in arrivals
-        if arrival and (version(tx, fake(node)) != arrival.version or storage(fake(node)) in hidden)
-    ]
+    return [node for node, arrival in arrivals if arrival and version(tx, fake(node)) != arrival.version]
 
 
 def _is_restored(tx: Tracer, owner: Variable) -> bool:

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch._dynamo import current_scope_id
 from torch.fx import Node, Proxy
-from torch.utils import _pytree as pytree
 
-from dynamo_polyfills.hooks import carried, effects, retry
+from dynamo_polyfills.hooks import carried, effects, nodes, retry
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _aliases, _symbols
@@ -55,8 +54,6 @@ class Region:
         """Whether Python objects from outside the call differ by the time its exception has left the call."""
         self.written: set[int] = set()
         """The storages from outside that it writes to."""
-        self.draws: dict[Node, str] = {}
-        """The nodes in it that draw random numbers, each with its operator."""
         self.outputs: list[Node] = []
         self.effects: list[effects.Effect] = []
         """Those of a branch's arm. A loop's body may have none."""
@@ -151,58 +148,32 @@ class Region:
 
     def _undo_writes(self) -> None:
         tx, inputs = self.tx, [node for node in self.captures if isinstance(fake(node), torch.Tensor)]
-        counts: dict[int, int] = {}
-        for node in inputs:
-            before, metadata, _ = notes(tx).arrivals[node]
-            if metadata != layout(fake(node)):
+        does, counts = nodes.behaviour(tx, *self.nodes), {}
+        if does.unknown:
+            decline(f"it is not known what {does.unknown} changes. Move it out of the branch or loop.")
+        for node in (node for node in inputs if node in notes(tx).arrivals):
+            arrival, tensor = notes(tx).arrivals[node], fake(node)
+            is_flipped = tensor.is_leaf and tensor.requires_grad != arrival.requires_grad
+            if arrival.layout != layout(tensor) or is_flipped:
                 decline(
-                    "a data-dependent branch or loop changes a tensor's shape in place. Make a new tensor."
+                    "a data-dependent branch or loop changes a tensor's shape, memory or `requires_grad` in "
+                    "place. Make a new tensor."
                 )
-            if writes := version(tx, fake(node)) - before:
-                counts[storage(fake(node))] = max(writes, counts.get(storage(fake(node)), 0))
+            if storage(tensor) in does.writes:
+                counts[storage(tensor)] = version(tx, tensor) - arrival.version
+        made = nodes.storages([*map(fake, self.tracer.graph.nodes)]) - nodes.storages([*map(fake, inputs)])
+        if does.writes - counts.keys() - made:
+            decline(
+                "a data-dependent branch or loop writes to a tensor subclass, or to the state of a module "
+                "that Dynamo does not trace into. Move that out of it."
+            )
         notes(tx).undone_writes.update(counts)
-        hidden = hidden_writes(self.tracer.graph)
-        self.written = counts.keys() | (hidden & {storage(fake(node)) for node in inputs})
+        self.written = set(counts)
 
 
 def layout(tensor: torch.Tensor) -> Any:
-    return [getattr(getattr(n, "node", n), "_expr", n) for n in (*tensor.shape, *tensor.stride())]
-
-
-def hidden_writes(graph: torch.fx.Graph) -> set[int]:
-    """The storages that a graph writes to without counting it in the tensors' versions."""
-    return {storage(tensor) for node in graph.nodes for arg in _uncounted(node) for tensor in tensors(arg)}
-
-
-def _uncounted(node: Node) -> list[Any]:
-    name = getattr(node.target, "__name__", node.target)
-    if name == "_get_data_attr" and fake(node)._version:
-        return [node.args[0]]
-    if name == "triton_kernel_wrapper_mutation":
-        return node.all_input_nodes
-    if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        return pytree.tree_leaves(_declared_writes(node))
-    if node.target in (torch.nn.functional.batch_norm, torch.nn.functional.instance_norm):
-        names = ("input", "running_mean", "running_var", "weight", "bias", "updates")
-        given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
-        if given.get("updates", given.get("training", given.get("use_input_stats", name == "instance_norm"))):
-            return [given.get("running_mean"), given.get("running_var")]
-    return []
-
-
-def _declared_writes(node: Node) -> list[Any]:
-    """Not every custom operator counts its writes."""
-    operator = node.target
-    is_one = isinstance(operator, torch._ops.OpOverload)
-    schemas = (
-        [operator._schema] if is_one else [getattr(operator, name)._schema for name in operator.overloads()]
-    )
-    return [
-        node.args[index] if index < len(node.args) else node.kwargs.get(argument.name)
-        for schema in schemas
-        for index, argument in enumerate(schema.arguments)
-        if argument.alias_info and argument.alias_info.is_write and not schema.name.startswith("aten::")
-    ]
+    numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+    return [storage(tensor), *(getattr(getattr(n, "node", n), "_expr", n) for n in numbers)]
 
 
 def note_raise(observed: Exception) -> tuple[str, int, str] | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks import carried, variables
+from dynamo_polyfills.hooks import nodes, variables
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer
 
@@ -31,10 +31,16 @@ def gradient_rows(tx: Tracer, region: Region, outputs: list[Node]) -> tuple[list
     """Also returns the outputs to use in place of the given ones."""
     if variables.is_export(tx) or not is_differentiable(outputs):
         return [[] for _ in outputs], outputs
-    for operator in (name for node, name in region.draws.items() if carried.DRAWN_BY not in node.meta):
+    does = nodes.behaviour(tx, *region.nodes)
+    if does.draws:
         decline(
-            f"a data-dependent branch or loop draws random numbers ({operator}) and needs a gradient. "
+            f"a data-dependent branch or loop draws random numbers ({does.draws}) and needs a gradient. "
             "The backward pass would draw others. Draw them before it, or run it under `torch.no_grad()`."
+        )
+    if does.opaque:
+        decline(
+            f"a data-dependent branch or loop needs a gradient, so the backward pass would run {does.opaque} "
+            "a second time, and that may have side effects. Call it outside."
         )
     flow = Flow(tx, region.tracer)
     return [list(flow.sources(node)) for node in outputs], flow.add_gates(outputs, is_region=True)
@@ -68,7 +74,7 @@ def _hoist(tx: Tracer, region: Region, node: Node) -> Any:
     if node.op == "placeholder":
         return region.captures.get(node)
     is_view = isinstance(fake(node), torch.Tensor) and node.all_input_nodes
-    if not (is_view and _predication.is_harmless(node)) or _symbols.is_unbacked(fake(node)):
+    if not (is_view and nodes.can_run_anyway(tx, node)) or _symbols.is_unbacked(fake(node)):
         return None
     base = node.all_input_nodes[0]
     if not isinstance(fake(base), torch.Tensor) or storage(fake(base)) != storage(fake(node)):
@@ -95,4 +101,7 @@ def token(tx: Tracer, region: Region) -> Node | None:
 def _is_effect(tx: Tracer, node: Node) -> bool:
     if str(getattr(node.target, "__name__", node.target)).startswith(("_check", "_assert")):
         return bool(set(node.all_input_nodes) - notes(tx).certain)
-    return isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket) and not node.users
+    does = nodes.behaviour(tx, node)
+    return bool(does.opaque or does.checks) or (
+        isinstance(node.target, torch._ops.HigherOrderOperator) and not node.users
+    )

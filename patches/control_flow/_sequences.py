@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._dynamo import variables as kinds
 
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import nodes, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _aliases, _symbols
@@ -134,7 +134,7 @@ def _rows(tx: Tracer, tensor: Variable) -> Sequence:
     def item(index: Integer) -> Variable:
         if type(index) is type(size) is int:
             return call(tx, "select", tensor, 0, index)
-        if counts_up and not fake(tensor)._version:
+        if counts_up and not nodes.writes(tx, fake(tensor)):
             row = call(tx, "to", as_tensor(tx, index), device, fake(tensor).dtype, copy=True)
         else:
             chosen = call(tx, "to", call(tx, "reshape", as_tensor(tx, index), 1), device)

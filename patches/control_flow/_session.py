@@ -9,7 +9,7 @@ import torch
 from torch._dynamo import output_graph, side_effects, symbolic_convert
 from torch._dynamo import variables as kinds
 
-from dynamo_polyfills.hooks import effects, fixes, instructions, retry, tensors, tracing
+from dynamo_polyfills.hooks import effects, fixes, instructions, nodes, retry, tracing
 from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.patch import Undo
 
@@ -29,6 +29,7 @@ def changes() -> Iterator[Undo]:
 @shared
 def _hooks() -> Iterator[Undo]:
     yield effects.install()
+    yield nodes.install()
     yield wrap(output_graph.OutputGraph, "compile_subgraph", _end_the_trace)
     yield wrap(symbolic_convert.InliningInstructionTranslator, "__init__", _inline_rewritten_code)
     yield wrap(symbolic_convert.InstructionTranslatorBase, "load_builtin", _load_marker)
@@ -39,8 +40,7 @@ def _hooks() -> Iterator[Undo]:
     yield wrap(output_graph.SubgraphTracer, "create_graph_input", _note_input)
     yield wrap(output_graph.OutputGraph, "compile_and_call_fx_graph", _finish_graph)
     yield from _delivery.hooks()
-    yield wrap(kinds.TensorVariable, "method___setitem__", _count_item_store)
-    yield wrap(torch._subclasses.FakeTensorMode, "dispatch", _note_draws)
+    yield wrap(kinds.TensorVariable, "method___setitem__", _differentiate_item_store)
 
 
 def _inline_rewritten_code(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
@@ -113,30 +113,15 @@ def _note_input(stock: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
     return made
 
 
-def _count_item_store(stock: Any, tensor: Any, args: Any, kwargs: Any) -> Any:
-    """Early releases do not carry out `x[i] = v` on the fake tensor, whose version and gradient we read."""
-    target, before = fake(tensor), version(tracing.current(), fake(tensor))
+def _differentiate_item_store(stock: Any, tensor: Any, args: Any, kwargs: Any) -> Any:
+    """Early releases do not carry out `x[i] = v` on the fake tensor, whose gradient we read."""
+    target, value, before = fake(tensor), args[-1].realize(), fake(tensor).grad_fn
     result = stock(*args, **kwargs)
-    if version(tracing.current(), target) == before:
-        torch.autograd.graph.increment_version(target)
-        if (
-            is_tensor(value := args[-1].realize())
-            and is_differentiable([value])
-            and target.is_floating_point()
-        ):
+    if target.grad_fn is before and is_tensor(value) and is_differentiable([value]):
+        if target.is_floating_point():
             with target.fake_mode:
                 target.add_(fake(value).sum().to(target))
     return result
-
-
-def _note_draws(stock: Any, mode: Any, args: Any, kwargs: Any) -> Any:
-    if tensors.draws(*tensors.dispatched(args)) and (tx := tracing.current()):
-        node = torch._dynamo.utils.get_current_node()
-        # Those of an inner branch or loop were noted when its own arms were traced.
-        if node is not None and not isinstance(node.target, torch._ops.HigherOrderOperator):
-            for region in notes(tx).regions:
-                region.draws[node] = str(args[0].overloadpacket)
-    return stock(*args, **kwargs)
 
 
 def _end_the_trace(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:

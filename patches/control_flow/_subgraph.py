@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import operator
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, Proxy
 
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import nodes, variables
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
@@ -140,7 +141,8 @@ class Operands:
         with _autocast(self.tx, graph, enabled=True):
             for node in region.nodes:
                 env[node] = graph.node_copy(node, env.__getitem__)
-        read_afresh(graph, graph.find_nodes(op="placeholder"))
+                nodes.declare(self.tx, env[node], nodes.behaviour(self.tx, node))
+        read_afresh(self.tx, graph, graph.find_nodes(op="placeholder"))
         graph.output(tuple(env[node] for node in region.outputs))
         return GraphModule(self.tx.output.nn_modules, graph)
 
@@ -199,8 +201,8 @@ def _autocast(tx: Tracer, graph: Graph, enabled: bool) -> Iterator[None]:
         graph.call_function(torch.amp._exit_autocast, (block,))
 
 
-def call_operator(tx: Tracer, target: Any, *args: Any) -> list[Variable]:
-    """Emit `cond` or `while_loop`, with graph modules among its arguments."""
+def call_operator(tx: Tracer, regions: Sequence[Region], target: Any, *args: Any) -> list[Variable]:
+    """Emit `cond` or `while_loop`, with the regions' graph modules among its arguments."""
     attributes = {}
     for module in (arg for arg in args if isinstance(arg, GraphModule)):
         name = tx.output.install_subgraph(f"{target.name()}_graph", module)
@@ -210,6 +212,8 @@ def call_operator(tx: Tracer, target: Any, *args: Any) -> list[Variable]:
         results = call(tx, target, *(attributes[a] if isinstance(a, GraphModule) else a for a in args))
     for attribute in attributes.values():
         del attribute.node.meta["example_value"]
+    inside = nodes.behaviour(tx, *(node for region in regions for node in region.nodes))
+    nodes.declare(tx, node_of(results.items[0]).args[0], dataclasses.replace(inside, writes=frozenset()))
     return list(results.items)
 
 

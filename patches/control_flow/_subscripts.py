@@ -13,7 +13,7 @@ from torch import nn
 from torch._dynamo import variables as kinds
 
 from dynamo_polyfills import releases
-from dynamo_polyfills.hooks import texts, variables
+from dynamo_polyfills.hooks import nodes, texts, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _aliases, _symbols
@@ -101,7 +101,7 @@ def _by_position(tx: Tracer, container: Variable, index: Variable) -> Variable |
 def _by_key(tx: Tracer, container: Variable, key: Variable) -> Variable | None:
     """`table[n]` and `experts[f"expert_{n}"]`, among the keys that some integer `n` would give."""
     is_dict = isinstance(container, kinds.ConstDictVariable) and container.python_type() is dict
-    if not (is_dict or _is_module(container, nn.ModuleDict)) or (number := _number_in(key)) is None:
+    if not (is_dict or _is_module(container, nn.ModuleDict)) or (number := _number_in(tx, key)) is None:
         return None
     keys = variables.inline(tx, _keys, [container]).items
     if not all(each.is_python_constant() for each in keys):
@@ -125,14 +125,16 @@ def _miss(key: Any) -> None:
     raise KeyError(key)
 
 
-def _number_in(key: Variable) -> Variable | None:
+def _number_in(tx: Tracer, key: Variable) -> Variable | None:
     """The one data-dependent integer that a key is, or shows."""
     if not texts.is_deferred(key):
         return key if _is_number(key) else None
     fields = [part for part in texts.parts(key) if not isinstance(part, str)]
     if len(fields) != 1 or (number := fields[0].value) is None or not re.fullmatch(r"\d*d?", fields[0].spec):
         return None
-    return number if _is_number(number) or (_is_scalar(number) and not fake(number)._version) else None
+    return (
+        number if _is_number(number) or (_is_scalar(number) and not nodes.writes(tx, fake(number))) else None
+    )
 
 
 def _numbers_that_give(key: Variable, wanted: Any) -> list[int]:

@@ -41,6 +41,11 @@ def is_dynamic(value: Variable) -> bool:
     return is_tensor(value) or (isinstance(value, SymNodeVariable) and is_unbacked(value.sym_num))
 
 
+def may_be_nan(number: Any) -> bool:
+    """Whether a symbolic value depends on a float."""
+    return not all(symbol.is_integer for symbol in expression(number).free_symbols)
+
+
 def known(truth: Any) -> bool | None:
     if isinstance(truth, bool):
         return truth

@@ -7,39 +7,27 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import nodes, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_same
 
 
-def _versions(tx: variables.Tracer, only_inputs: bool = False) -> dict[Any, int]:
-    nodes = [node for tracer in tx.output.tracers for node in tracer.graph.nodes]
-    values = {
-        node: node.meta.get("example_value") for node in nodes if node.op == "placeholder" or not only_inputs
-    }
-    return {
-        node: v._version for node, v in values.items() if isinstance(v, torch.Tensor) and not v.is_inference()
-    }
-
-
 def _refuse_writes(stock: Any, self: Any, args: Any, kwargs: Any) -> Any:
     """The refusal is what `control_flow.cond` answers. It finds the call by the name `self`."""
     tx, positional, keywords = args
-    if (positional[0] if positional else keywords["pred"]).is_python_constant():
-        return stock(*args, **kwargs)
-    before = _versions(tx)
     result = stock(*args, **kwargs)
-    # An input that a branch is the first to use has joined the graph since.
-    before = dict.fromkeys(_versions(tx, only_inputs=True), 0) | before
-    if any(version != before.get(node, version) for node, version in _versions(tx).items()):
-        variables.decline(
-            "a branch of `torch.cond` writes to a tensor from outside, which this torch would lose."
-        )
+    if not (positional[0] if positional else keywords["pred"]).is_python_constant():
+        calls = tx.output.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond)
+        if nodes.behaviour(tx, *calls[-1:]).writes:
+            variables.decline(
+                "a branch of `torch.cond` writes to a tensor from outside, which this torch would lose."
+            )
     return result
 
 
 def apply() -> Iterator[Undo]:
+    yield nodes.install()
     yield wrap(
         torch._dynamo.variables.higher_order_ops.CondHigherOrderVariable, "call_function", _refuse_writes
     )

@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dynamo_polyfills.hooks.operators import define
-from dynamo_polyfills.hooks.tensors import draws
+from dynamo_polyfills.hooks.schemas import Operation, draws
 
 _KNOWN_NAMESPACES = ("aten", "prim", "prims", "profiler", "inductor", "dynamo_polyfills", "_c10d_functional")
 
@@ -35,7 +35,7 @@ def may_draw(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return False
     if operator.namespace not in _KNOWN_NAMESPACES:  # Third parties seldom tag their random operators.
         return bool(operator._schema.returns) and returns_tensors(operator)
-    return draws(operator, args, kwargs)
+    return draws(Operation(operator, args, kwargs))
 
 
 def device_of(operator: Any, args: Any, kwargs: dict[str, Any]) -> torch.device:

@@ -5,13 +5,14 @@ A state enters the graph as a tensor, passes through every draw, and is written 
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls, carried, fixes, guards, tensors, tracing, variables
+from dynamo_polyfills.hooks import boundary, calls, carried, fixes, guards, nodes, tensors, tracing, variables
 from dynamo_polyfills.hooks.attributes import put, shared, wrap
 from dynamo_polyfills.hooks.stand_ins import StandIn
 from dynamo_polyfills.hooks.variables import Tracer, Variable
@@ -221,14 +222,9 @@ def _thread(tx: Tracer, node: torch.fx.Node, stock: Callable[[], Variable]) -> V
     node.args = torch.fx.map_arg(node.args, lambda other: None if other in markers else other)
     for marker in node.graph.find_nodes(op="call_function", target=_generator) if markers else ():
         _drop_marker(marker)  # A branch's graph is complete long before the whole one.
-    devices = set()
-
-    def watch(op: Any, args: Any, kwargs: Any) -> None:
-        if _draws.may_draw(op, args, kwargs):
-            devices.add(_draws.device_of(op, args, kwargs) if _draws.returns_tensors(op) else None)
-
-    with tensors.watching_operators(watch):
-        result = stock()
+    result = stock()
+    random = [operation for operation in nodes.operations(tx, node) if _draws.may_draw(*operation)]
+    devices = {_draws.device_of(*each) if _draws.returns_tensors(each.operator) else None for each in random}
     devices.discard(torch.device("meta"))
     if None in devices or len(devices) > 1 or len(markers) > 1 or (markers and not devices):
         variables.decline(f"the random numbers of {node.target} cannot be tied to one generator's state")
@@ -247,6 +243,8 @@ def _thread(tx: Tracer, node: torch.fx.Node, stock: Callable[[], Variable]) -> V
     for moved in _with_users(node):
         tensors.last_node(node.graph).append(moved)
     node.meta[carried.DRAWN_BY] = node.target
+    nodes.declare(tx, pair, dataclasses.replace(nodes.behaviour(tx, node), draws=""))
+    nodes.declare(tx, node, nodes.Behaviour())
     node.op, node.target, node.args, node.kwargs = "call_function", operator.getitem, (pair, 0), {}
     with tx.fake_mode:
         pair.meta["example_value"] = (node.meta.get("example_value"), variables.example(state).clone())
@@ -272,6 +270,7 @@ def install() -> Iterator[Undo]:
         return stock(*args, **kwargs)
 
     yield boundary.install()
+    yield nodes.install()
     # Older releases reach `torch.default_generator` without a source.
     sourceless = torch._dynamo.variables.builder.SourcelessBuilder._type_handlers
     yield put(sourceless, torch.Generator, lambda tx, real: existing(tx, real, variables.pin(tx, real)))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks import fixes, retry, tensors
+from dynamo_polyfills.hooks import fixes, nodes, retry, tensors
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -34,6 +34,7 @@ def _counted(node: Node) -> list[Node]:
     return [arg for arg, fake in fakes.items() if isinstance(fake, torch.SymBool) and unknowns(fake)]
 
 
+@nodes.only_computes
 def zero_or_one(truth: Any) -> Any:
     number = torch.scalar_tensor(truth, dtype=torch.bool, device="cpu").long().item()
     torch._check(number >= 0)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks import calls, fixes, retry, tensors, variables
+from dynamo_polyfills.hooks import calls, fixes, nodes, retry, tensors, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
@@ -33,10 +33,12 @@ def _is_integer(value: Any) -> bool:
     )
 
 
+@nodes.only_computes
 def number(tensor: torch.Tensor) -> Any:
     return tensor.item()
 
 
+@nodes.only_computes
 def position(source: torch.Tensor, dim: int, index: torch.Tensor) -> Any:
     """Counts from the front, so that `select` has no sign to guard on."""
     size = source.size(dim)

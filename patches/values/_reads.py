@@ -13,14 +13,14 @@ from torch._dynamo import output_graph, symbolic_convert
 from torch._dynamo import variables as kinds
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from dynamo_polyfills.hooks import calls, fixes, instructions, retry, tracing, variables
+from dynamo_polyfills.hooks import calls, fixes, instructions, nodes, retry, tracing, variables
 from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
 
 from . import _knowledge
 from ._knowledge import Knowledge, Reading, Site, Unknowable, read
-from ._slices import READERS, Impure, fakes, needed, roots
+from ._slices import READERS, fakes, needed, roots
 
 __all__ = ["Unknowable", "blamed_sites", "changes", "sizes_from_settings"]
 
@@ -58,10 +58,7 @@ def sizes_from_settings(failure: retry.Failure) -> bool:
     graph = tx.output.graph
     given = next(iter(reversed(graph.nodes))).all_input_nodes if graph.nodes else []
     numbers = [node for node in given if any(not t.dim() and not t.is_floating_point() for t in fakes(node))]
-    try:
-        sources = roots(needed(graph, numbers))
-    except Impure:
-        return False
+    sources = roots(needed(tx.output, numbers))
     return bool(sources) and all(_knowledge.is_setting(tx, source) for source in sources)
 
 
@@ -104,6 +101,7 @@ def changes() -> Iterator[Undo]:
 
 @shared
 def _hooks() -> Iterator[Undo]:
+    yield nodes.install()
     yield wrap(symbolic_convert.InstructionTranslatorBase, "step", _step)
     yield wrap(kinds.TensorVariable, "call_method", _method)
     yield wrap(kinds.builder, "wrap_fx_proxy_cls", _operator)

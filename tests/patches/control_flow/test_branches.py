@@ -509,7 +509,7 @@ def leaves_grad_off(x):
         (unbound_on_one_path, "`y` is a .* on one path and undefined"),
         (dtypes_differ, "torch.int64 tensor"),
         (advances_an_iterator, "[iI]terator"),
-        (changes_the_shape_in_place, "shape in place"),
+        (changes_the_shape_in_place, "shape, memory or `requires_grad` in place"),
         (leaves_grad_off, "grad mode"),
     ],
 )
