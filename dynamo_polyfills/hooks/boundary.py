@@ -59,12 +59,20 @@ def after(tx: Tracer, function: Callable[..., Any], *args: Variable) -> Callable
     """Call `function(*args)` after the graph, in the order of these requests. Returns a way to cancel."""
     calls, entry = tx.output.root_tx.debug_locals, (outside(tx, _untraced(function)), list(args))
     calls.append(entry)
-    tracing.notes(tx, _Ledger).needed.extend(args)
+    ledger = tracing.notes(tx, _Ledger)
+    ledger.needed.extend(args)
+    ledger.pending[id(entry)] = (function, *args)
 
     def cancel() -> None:
         calls[:] = [other for other in calls if other is not entry]
+        ledger.pending.pop(id(entry), None)
 
     return cancel
+
+
+def pending(tx: Tracer) -> list[tuple[Any, ...]]:
+    """The calls that are due after the graph so far, each a function and its arguments."""
+    return [*tracing.notes(tx, _Ledger).pending.values()]
 
 
 def check(tx: Tracer, test: Callable[[list[torch.fx.Node]], None]) -> None:
@@ -86,6 +94,7 @@ class _Ledger:
     def __init__(self) -> None:
         self.examples: list[Any] = []  # Dynamo holds example inputs weakly.
         self.needed: list[Variable] = []
+        self.pending: dict[int, tuple[Any, ...]] = {}
         self.checks: list[Callable[[list[torch.fx.Node]], None]] = []
 
 

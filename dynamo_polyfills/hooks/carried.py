@@ -6,8 +6,9 @@ Converted branches and loops join them as they do local variables.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from . import boundary, tracing
 from .variables import Tracer, Variable
@@ -22,10 +23,11 @@ class Carried:
     """Names it in messages."""
     start: Callable[[Tracer], Variable]
     """Makes the first value, when that is needed."""
-    keep: Callable[[Tracer, Variable], None]
-    """Gets each value that holds on every path."""
+    store: Callable[[Tracer], tuple[Any, ...]] | None
+    """Gives the function that is to get the last value after the graph, and its earlier arguments."""
     value: Variable | None = None
     _first: Variable | None = None
+    _cancel: Callable[[], None] = lambda: None
 
     def __str__(self) -> str:
         return self.what
@@ -40,12 +42,19 @@ class Carried:
         self._require_place(tx)
         self.value = value
         tracing.notes(tx, _Notes).written[self] = None
-        if tx.output.current_tracer.parent is None:
-            self.keep(tx, value)
+        if self.store and tx.output.current_tracer.parent is None:
+            self._cancel()
+            self._cancel = boundary.after(tx, *self.store(tx), value)
 
     def _require_place(self, tx: Tracer) -> None:
         if not 0 < tracing.notes(tx, _Notes).joins == len(tx.output.tracers) - 1:
             boundary.require_top_level(tx, self.what)
+
+
+def owed(tx: Tracer, changes: Mapping[Any, Variable]) -> list[tuple[Any, ...]]:
+    """The calls that store each value as it is here, or in `changes`, should the graph end here."""
+    values = {each: changes.get(each, each.value) for each in tracing.notes(tx, _Notes).written}
+    return [(*each.store(tx), value) for each, value in values.items() if each.store and value is not None]
 
 
 @dataclass

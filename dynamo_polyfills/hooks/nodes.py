@@ -115,6 +115,12 @@ def can_run_anyway(tx: Tracer, node: Node) -> bool:
     return all(schemas.cannot_fail(operation, may_be_empty) for operation in operations(tx, node))
 
 
+def is_plain_call(node: Node) -> bool:
+    """Whether it calls a function or a method on values, and no module or subgraph."""
+    is_call = node.op in ("call_function", "call_method")
+    return is_call and not isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
 def storages(value: Any) -> set[int]:
     """Identifies the memory of the fake tensors in a node's value, or in any nest of them."""
     return {storage._cdata for storage in _storage_objects(_value(value))}

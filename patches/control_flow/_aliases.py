@@ -14,7 +14,8 @@ from torch.fx import Node, Proxy
 
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from ._graph import Relation, decline, fake, ledger, line, notes, storage, tensors, version
+from ._graph import Candidates, Relation, decline, fake, ledger, line, notes, storage, tensors, version
+from ._logic import Condition
 
 
 def family(tx: Tracer, tensor: torch.Tensor) -> dict[int, torch.Tensor]:
@@ -33,6 +34,34 @@ def note_copy(tx: Tracer, copy: Variable, of: Iterable[torch.Tensor]) -> None:
 def origins(tx: Tracer, tensor: Proxy) -> Relation:
     """The tensors that this one is in eager mode, oldest first and ending with itself."""
     return [*ledger(tx).origins.get(id(fake(tensor)), ()), (tensor, True)]
+
+
+def all_origins(tx: Tracer, tensor: torch.Tensor) -> dict[int, Condition] | None:
+    """As `origins`, by the ids of the fakes, through the enclosing graphs too. None if some are not known."""
+    logic, found = notes(tx).logic, dict[int, Condition]({id(tensor): True})
+    ledgers = [notes(tx).ledgers[tracer] for tracer in reversed(tx.output.tracers)]
+    for origins in (each.origins for each in ledgers):
+        for key, when in list(found.items()):
+            for old, then in origins.get(key, ()):
+                found[id(fake(old))] = logic.either(found.get(id(fake(old)), False), logic.both(when, then))
+    known = {key for each in ledgers for key in each.origins}
+    return None if (found.keys() & notes(tx).candidates.keys()) - known else found
+
+
+def note_candidates(tx: Tracer, joined: Variable, older: list[Variable], may_be_new: bool) -> None:
+    """In eager mode, `joined` is one of these tensors, or perhaps a new one."""
+    found: dict[int, Variable] = {}
+    for each in older:
+        noted = notes(tx).candidates.get(id(fake(each)))
+        found |= {id(fake(other)): other for other in (noted.older if noted else [each])}
+        may_be_new |= bool(noted and noted.may_be_new)
+    notes(tx).candidates[id(fake(joined))] = Candidates(fake(joined), [*found.values()], may_be_new, line(tx))
+
+
+def note_twins(tx: Tracer, carry: Variable) -> None:
+    """A loop's carry may be the same object as another."""
+    if id(fake(carry)) not in notes(tx).candidates:
+        note_candidates(tx, carry, [], may_be_new=True)
 
 
 def is_tracked(tx: Tracer, tensor: torch.Tensor) -> bool:
@@ -75,7 +104,7 @@ def check_writes(tx: Tracer, tracer: object, results: Iterable[torch.Tensor]) ->
 
 
 def swaps(tx: Tracer, outputs: list[Variable]) -> dict[int, Relation]:
-    """For each result that may alias something else that the caller holds: what it is, and when."""
+    """For each result that may be an older tensor, in a way that the caller could see: which, and when."""
     held = collections.Counter(key for key in {storage(t) for node in _inputs(tx) for t in tensors(node)})
     results = {
         index: fake(value) for index, value in enumerate(outputs) if isinstance(fake(value), torch.Tensor)
@@ -85,8 +114,11 @@ def swaps(tx: Tracer, outputs: list[Variable]) -> dict[int, Relation]:
     found = {}
     for index, tensor in results.items():
         others = notes(tx).aliases.get(storage(tensor), {})
-        if shared := {key for key in others if held[key] > 1}:
-            copy = notes(tx).tracked.get(storage(tensor), tensor)
+        copy = notes(tx).tracked.get(storage(tensor), tensor)
+        shared = {key for key in others if held[key] > 1}
+        if copy is tensor and (id(tensor) in notes(tx).layouts or id(tensor) in notes(tx).cut_off):
+            shared |= {storage(fake(old)) for old, _ in ledger(tx).origins.get(id(copy), ())}
+        if shared:
             known = [
                 (old, when)
                 for old, when in ledger(tx).origins.get(id(copy), ())

@@ -13,8 +13,9 @@ from dynamo_polyfills.hooks import effects, variables
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _raising, _relations, _subgraph, _symbols, _undecided
+from . import _aliases, _joined, _raising, _relations, _subgraph, _symbols, _tracking, _undecided, _writes
 from ._crossing import Pair, cross
+from ._gradients import Flow, tie
 from ._graph import (
     Relation,
     Replan,
@@ -82,6 +83,9 @@ class Join:
         self.results: dict[Hashable, Variable] = {}
         self.tensors: list[Hashable] = []
         """The pairs that are tensors of the user's."""
+        self.sides: dict[Hashable, list[Variable]] = {}
+        """What each of them is on the paths that have a use for it."""
+        self.partners: dict[int, Variable] = {}
         self.untracked: set[Hashable] = set()
         """Those of them that may be a view which cannot be taken again outside."""
         self.flags: list[dict[Any, Variable]] = [{}, {}]
@@ -92,21 +96,21 @@ class Join:
         writes = [self._add(outer, outer) for outer in written]
         stores = [self._plan(slot) for slot in {**arms[0].changes, **arms[1].changes}]
         stores += [self._plan_effects(side) for side, arm in enumerate(arms) if arm.effects]
-        identities, gradients = self._identities(), self._gradients([*writes, *self.tensors])
+        identities, moments = self._identities(), self._moments(written)
+        is_always = {key: _tracking.always(tx, map(fake, self.sides[key])) for key in self.tensors}
+        gradients = self._gradients([*writes, *self.tensors])
         tokens = [_relations.token(tx, arm) for arm in arms]
         if any(tokens):
             self.pairs["token"] = (tokens[0], tokens[1])
         if self.pairs:
-            crossed = cross(tx, self.test, arms, list(self.pairs.values()), written)
-            self.results.update(zip(self.pairs, crossed.results, strict=True))
-            nodes = [result.as_proxy().node for result in crossed.results]
-            ledger(tx).entries.update(dict.fromkeys(crossed.entries, nodes))
+            self._cross(written)
         if any(tokens):
             _raising.note_token(tx, self.results["token"], arms)
         for key, relation in gradients.items():
             ledger(tx).links[self.results[key].as_proxy().node] = self._resolve(relation)
-        for outer, key in zip(written, writes, strict=True):
-            _subgraph.write_back(tx, outer, self.results[key])
+        for outer, key, row in zip(written, writes, moments, strict=True):
+            when = notes(tx).logic.any(when for _, when in self._resolve(row))
+            _writes.write_back(tx, outer, self.results[key], when)
         for key, (relation, shared) in identities.items():
             others = [
                 other if isinstance(other, torch.Tensor) else fake(self.results[other])
@@ -115,8 +119,32 @@ class Join:
             _aliases.note_copy(tx, self.results[key], others)
             if key not in self.untracked:
                 _aliases.note_origins(tx, self.results[key], self._resolve(relation))
+        for key in self.tensors:
+            _joined.note(tx, self.results[key], self.sides[key], arms, is_always[key])
         for store in stores:
             store()
+
+    def _cross(self, written: list[Any]) -> None:
+        crossed = cross(self.tx, self.test, self.arms, list(self.pairs.values()), written)
+        self.results.update(zip(self.pairs, crossed.results, strict=True))
+        for key in self.pairs:
+            if marker := self.results.get(("marker", key)):
+                self.results[key] = tie(self.tx, self.results[key], marker)
+        nodes = [result.as_proxy().node for result in self.results.values()]
+        ledger(self.tx).entries.update(dict.fromkeys(crossed.entries, nodes))
+
+    def _moments(self, written: list[Any]) -> list[list[Any]]:
+        """For each tensor: when it is written to on each path."""
+        found = [_writes.conditions(self.tx, arm.tracer) if arm.written else {} for arm in self.arms]
+        return [
+            [
+                entry
+                for side, conditions in enumerate(found)
+                if (when := conditions.get(storage(fake(outer)), False)) is not False
+                for entry in self._export(side, [(outer, when)])
+            ]
+            for outer in written
+        ]
 
     def _plan(self, slot: Slot) -> Callable[[], None]:
         tx = self.tx
@@ -126,7 +154,7 @@ class Join:
                 if len(missing) == 1 and not (isinstance(first, Nothing) or isinstance(second, Nothing)):
                     raise mismatch(first, second)
                 return functools.partial(slot.write, tx, UNBOUND)
-            found = differences(tx, first, second, self.arms[0].is_new)
+            found = differences(tx, first, second, self.arms[0].is_new, self.partners)
             for pair in found.values():
                 check_pair(*pair)
                 joined_number(tx, slot, pair[0])
@@ -179,6 +207,7 @@ class Join:
             key = ("tensor", *(side and id(fake(side)) for side in sides))
             if key not in self.pairs:
                 self.tensors.append(self._add(*sides, key=key))
+                self.sides[key] = given
             return lambda: self.results[key]
         if owned:
             for index, arm in enumerate(self.arms):
@@ -231,11 +260,16 @@ class Join:
         found: dict[Hashable, list[Any]] = {}
         for side, arm in enumerate(self.arms):
             nodes = {key: node for key in keys if (node := self.pairs[key][side])}
-            rows, outputs = _relations.gradient_rows(self.tx, arm, list(nodes.values()))
-            for key, row, output in zip(nodes, rows, outputs, strict=True):
-                self.pairs[key] = (output, self.pairs[key][1]) if side == 0 else (self.pairs[key][0], output)
+            rows = _relations.gradient_rows(self.tx, arm, list(nodes.values()))
+            if not any(rows):
+                continue
+            markers = Flow(self.tx, arm.tracer).add_gates(list(nodes.values()), is_region=True)
+            for (key, node), row in zip(nodes.items(), rows, strict=True):
                 if row:
                     found.setdefault(key, []).extend(self._export(side, row))
+                if node in markers:
+                    other = self.pairs.get(("marker", key), (None, None))[0]
+                    self.pairs["marker", key] = (other, markers[node]) if side else (markers[node], None)
         return found
 
     def _export(self, side: int, row: _relations.Row) -> list[Any]:

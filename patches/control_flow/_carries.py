@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _structure, _subgraph, _symbols
+from . import _aliases, _joined, _strides, _structure, _symbols, _tracking
 from ._branch import joined_number
 from ._graph import DTYPES, call, decline, fake, is_tensor, number_type, to_number, to_tensor
 from ._history import new_input
@@ -34,10 +34,12 @@ class Carry:
     """Counters start out assumed not to be negative, which indexing needs to know."""
     input: Any = None
     last: Any = None
+    witnesses: dict[Hashable, Variable] = field(default_factory=dict)
+    """Values that it has had at the start of a turn, one for each way in which they can be told apart."""
 
     @property
-    def order(self) -> _subgraph.Order | None:
-        return _subgraph.dense_order(fake(self.like)) if is_tensor(self.like) else None
+    def order(self) -> _strides.Order | None:
+        return _strides.dense_order(fake(self.like)) if is_tensor(self.like) else None
 
     def enter(self, tx: Tracer) -> Variable:
         if is_tensor(self.like):
@@ -73,11 +75,13 @@ class Carries:
         self.fixed: dict[tuple[Slot, Path], Variable] = {}
         """Constants that a turn puts where there was nothing."""
         self.problems: dict[Slot, Unjoinable] = {}
+        self.bodies: list[Region] = []
 
     def settle(self, site: Hashable) -> Region:
         """The body, traced with every carry as an input. It may have raised instead."""
         while True:
             before, body = self._assumptions(), Region(self.tx, (site, "body")).trace(self._body)
+            self.bodies.append(body)
             if body.raised is None:
                 self._learn(body)
             if self._assumptions() == before:
@@ -97,10 +101,18 @@ class Carries:
 
     def _body(self) -> None:
         self.store([carry.enter(self.tx) for carry in self.found.values()])
+        for carry in (carry for carry in self.found.values() if carry.witnesses):
+            sides = [*carry.witnesses.values()]
+            _joined.note(
+                self.tx, carry.input, sides, self.bodies, _tracking.always(self.tx, map(fake, sides))
+            )
+            _aliases.note_twins(self.tx, carry.input)
         self.turn()
 
     def _assumptions(self) -> Any:
-        carries = [(key, carry.requires_grad, carry.low) for key, carry in self.found.items()]
+        carries = [
+            (key, carry.requires_grad, carry.low, len(carry.witnesses)) for key, carry in self.found.items()
+        ]
         return carries, list(self.problems)
 
     def _learn(self, body: Region) -> None:
@@ -144,5 +156,9 @@ class Carries:
             if sizes != [_symbols.expression(size) for size in fake(carry.like).shape]:
                 raise _structure.mismatch(carry.like, last)
             carry.requires_grad |= is_differentiable([carry.like, last])
+            for value in filter(is_tensor, (carry.first, last)):
+                carry.witnesses |= dict.fromkeys(
+                    _joined.traits(self.tx, value, self.bodies) - carry.witnesses.keys(), value
+                )
         elif number_type(last) is not int or min(_symbols.bounds(fake(n))[0] for n in (carry.like, last)) < 0:
             carry.low = -math.inf

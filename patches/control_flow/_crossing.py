@@ -14,8 +14,8 @@ from dynamo_polyfills.hooks import variables
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _predication, _subgraph, _symbols
-from ._graph import call, decline, fake, storage, tensors, to_number
+from . import _predication, _strides, _subgraph, _symbols
+from ._graph import call, decline, fake, ledger, storage, tensors, to_number
 from ._predicate import Predicate, select
 from ._region import Region
 from ._relations import is_differentiable
@@ -58,7 +58,8 @@ def _where(tx: Tracer, test: Predicate, arms: list[Region], pairs: list[Pair], w
                     values[key] = call(tx, torch.where, test.tensor, *open_and_shut)
                     entries.append(values[key].as_proxy().node)
                 if any(key == _subgraph.identity(other) for other in written):
-                    values[key] = call(tx, "clone", values[key])
+                    values[key] = call(tx, torch.clone, values[key])
+                    ledger(tx).saved.append(values[key].as_proxy().node)
         env = {inner: values[_subgraph.identity(outer)] for inner, outer in arm.captures.items()}
         for node in arm.nodes:
             env[node] = _predication.replay(tx, node, env)
@@ -121,7 +122,7 @@ class _Output:
                 if len(sizes) == 2 and all(size is not None for size in sizes):
                     longest = _symbols.arithmetic(tx, torch.sym_max, *sizes)
                     self.padded[dim] = (longest, min(_symbols.bounds(fake(size))[0] for size in sizes))
-        orders = {_subgraph.dense_order(fake(node)) for _, node in present}
+        orders = {_strides.dense_order(fake(node)) for _, node in present}
         self.order = orders.pop() if len(orders) == len(set(shapes)) == 1 else None
         for arm, node in zip(arms, pair, strict=True):
             with arm.entered():
@@ -145,7 +146,7 @@ class _Output:
         if (
             storage(fake(value)) in taken
             or self.order is None
-            or _subgraph.dense_order(fake(value)) != self.order
+            or _strides.dense_order(fake(value)) != self.order
         ):
             value = _subgraph.copy_in_order(tx, value, self.order)
         if self.disguised:

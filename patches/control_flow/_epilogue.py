@@ -41,6 +41,8 @@ class Epilogue:
     detached: list[tuple[int, int]] = field(default_factory=list)
     """A result does not require grad unless the flag is set."""
     swaps: list[Swap] = field(default_factory=list)
+    versions: list[tuple[Input, int | None]] = field(default_factory=list)
+    """An input that is written to keeps its version if it has a flag, and that is not set."""
 
     @property
     def is_needed(self) -> bool:
@@ -53,6 +55,7 @@ class Epilogue:
             checks=[replace(check, inputs=[place.get(n) for n in check.inputs]) for check in self.checks],
             reach=self.reach and self.reach.placed(place),
             written=[place[node] for node in self.written],
+            versions=[(place[node], flag) for node, flag in self.versions if self.checks or flag is not None],
             untracked=[(place[node], flag) for node, flag in self.untracked],
             swaps=[swap._replace(other=place[swap.other]) if swap.is_input else swap for swap in self.swaps],
         )
@@ -61,11 +64,18 @@ class Epilogue:
         def run(*args: Any) -> Any:
             # A write moves a tensor's place in the autograd graph, so that is read beforehand.
             overwritten = edges([args[index] for index in placed.written]) if placed.reach else set()
+            versions = {
+                index: torch.autograd._unsafe_preserve_version_counter(args[index])
+                for index, _ in placed.versions
+                if not args[index].is_inference()
+            }
             try:
-                return placed._mend(args, compiled(*args), overwritten)
+                return placed._mend(args, compiled(*args), overwritten, versions)
             except Stopped as stopped:
                 index, values = stopped.index, stopped.values
             restore_modes()  # The eager backend has not left the `with` blocks around the check.
+            for version in versions.values():
+                version.__exit__()
             placed._raise(placed.checks[index], args, values)
 
         return run
@@ -75,9 +85,14 @@ class Epilogue:
             args[index].detach().copy_(value)
         check.throw(values)
 
-    def _mend(self, args: Sequence[Any], outputs: Sequence[Any], overwritten: set[Edge]) -> tuple[Any, ...]:
+    def _mend(
+        self, args: Sequence[Any], outputs: Sequence[Any], overwritten: set[Edge], versions: dict[int, Any]
+    ) -> tuple[Any, ...]:
         results = list(outputs[: self.results])
         flags = outputs[-1].tolist() if self.has_flags else []
+        for index, written in self.versions:
+            if written is not None and not flags[written] and index in versions:
+                versions[index].__exit__()
         if self.reach:
             self.reach.withhold(flags, args, outputs, self.written, overwritten)
         for index, flag in self.untracked:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.fx import Node, Proxy
 
-from dynamo_polyfills.hooks import variables
+from dynamo_polyfills.hooks import guards, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _ordering, _raising, _symbols
+from . import _aliases, _layouts, _ordering, _raising, _symbols, _tracking, _writes
 from ._epilogue import Epilogue, Swap
-from ._gradients import Flow, kept_copy
+from ._gates import kept_copy
+from ._gradients import Flow
 from ._graph import (
     Replan,
     call,
@@ -30,6 +31,7 @@ from ._graph import (
 from ._logic import Condition, program
 from ._predicate import flag
 from ._reach import Reach
+from ._state import reachable
 
 
 def finish(tx: Tracer, results: list[Variable]) -> list[Variable]:
@@ -45,11 +47,40 @@ def finish(tx: Tracer, results: list[Variable]) -> list[Variable]:
     return [*results, *extras]
 
 
+def check_python_state(tx: Tracer) -> None:
+    """Call when the trace has ended."""
+    _raising.check_early_draws(tx)
+    if frozen := notes(tx).frozen:
+        effects = tx.output.side_effects
+        kept = [stores for owner, stores in effects.store_attr_mutations.items() if owner.source]
+        kept += [
+            vars(each).get("items") for each in effects.id_to_variable.values() if effects.is_modified(each)
+        ]
+        for value in reachable([tx.stack, kept]):
+            if id(value) in notes(tx).chosen:
+                decline(
+                    f"the data-dependent branch or loop at {frozen[id(value)][1]} picks one of two lists or "
+                    "dicts, and the caller would get a copy. Hand on a new one: `list(chosen)`."
+                )
+
+
 def _plan_epilogue(tx: Tracer, results: list[Variable]) -> list[Variable]:
     epilogue = notes(tx).epilogue = Epilogue(len(results), notes(tx).raises)
     extras, written = [], _raising.written_inputs(tx)
     conditions: dict[Condition, int] = {}
-    for index, relation in _aliases.swaps(tx, results).items():
+    swaps = _aliases.swaps(tx, results)
+    for index, result in enumerate(results):
+        swapped = [fake(old) for old, _ in swaps.get(index, ())]
+        for tensor in tensors(result):
+            _layouts.check_result(tx, tensor, swapped)
+        _tracking.refuse_cut_off(tx, swapped or tensors(result))
+    moments = _writes.conditions(tx, tx.output.root_tracer) if written else {}
+    for node in written:
+        when = moments[storage(fake(node))]
+        epilogue.versions.append(
+            (node, None if when is True else conditions.setdefault(when, len(conditions)))
+        )
+    for index, relation in swaps.items():
         is_view = id(fake(results[index])) not in ledger(tx).origins
         for old, when in reversed(relation):  # The oldest comes last, and so wins.
             if not (is_input := old.node.op == "placeholder"):
@@ -62,7 +93,8 @@ def _plan_epilogue(tx: Tracer, results: list[Variable]) -> list[Variable]:
     _test_stored_halves(tx.output.root_tracer.graph)
     extras += [*ledger(tx).tokens, *_ordering.hold_back_writes(tx, written)]
     _ordering.hold_back_checked_values(tx, tx.output.root_tracer)
-    for node in ledger(tx).saved if written else ():
+    has_backward = any(_requires_grad(each) for each in (*results, *epilogue.written))
+    for node in ledger(tx).saved if written and has_backward else ():
         node.target = kept_copy()
     if conditions:
         done: dict[Any, Variable] = {}
@@ -108,7 +140,9 @@ def _plan_gradients(
     if not ledger(tx).links:
         return
     flow, nodes = Flow(tx, tx.output.root_tracer), [result.as_proxy().node for result in results]
-    written = epilogue.written = [node for node in _raising.written_inputs(tx) if node in flow.inputs]
+    # A write to a leaf was made under `no_grad`, and leaves no history behind.
+    written = [node for node in _raising.written_inputs(tx) if node in flow.inputs and not fake(node).is_leaf]
+    epilogue.written = written
     separate = _plan_reach(tx, flow, nodes, epilogue, conditions)
     for index, when in enumerate(flow.requires_grad(nodes)):
         if when is not True:
@@ -142,6 +176,8 @@ def _plan_reach(
         if (None, True) not in row and row != [(result, True) for result, _ in seeds]:
             groups[tuple(row)].append(node)
     if groups:
+        by_path = [nodes for row, nodes in groups.items() if any(when is not True for _, when in row)]
+        _require_leaves(tx, [node for nodes in by_path for node in nodes])
         steps, places = program(
             (when for row in groups for _, when in row),
             lambda predicate: conditions.setdefault(notes(tx).logic.atom(predicate), len(conditions)),
@@ -149,6 +185,21 @@ def _plan_reach(
         placed = [(nodes, {result: places[when] for result, when in row}) for row, nodes in groups.items()]
         epilogue.reach = Reach(steps, placed, len(seeds))
     return {result for row in groups for result, _ in row if result is not None}
+
+
+def _require_leaves(tx: Tracer, inputs: list[Node]) -> None:
+    """Autograd would visit the history of an input that the path did not use, and run its hooks."""
+    arguments = [node.meta["grapharg"] for node in inputs if "grapharg" in node.meta]
+    sources = [each.source for each in arguments if not isinstance(each.example, torch.nn.Parameter)]
+    if sources and not guards.answer(tx, _are_leaves, *sources):
+        decline(
+            "an input with a history of its own gets a gradient on only some paths of a data-dependent branch "
+            "or loop. Compute that input inside the compiled function."
+        )
+
+
+def _are_leaves(*inputs: torch.Tensor) -> bool:
+    return all(tensor.is_leaf for tensor in inputs)
 
 
 def _requires_grad(node: Node) -> bool:

@@ -7,17 +7,16 @@ each tensor is reached, and stops gradients wherever they leave a part of the gr
 from __future__ import annotations
 
 import collections
-import functools
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks.operators import define
-from dynamo_polyfills.hooks.variables import Tracer
+from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from ._graph import fake, notes, storage, tensors
-from ._logic import Condition, Decision, Steps, program
+from . import _gates
+from ._graph import call, fake, ledger, notes, storage, tensors
+from ._logic import Condition, Decision, program
 
 
 class Flow:
@@ -25,7 +24,7 @@ class Flow:
 
     def __init__(self, tx: Tracer, tracer: Any) -> None:
         self.logic, self.graph, self.ledger = notes(tx).logic, tracer.graph, notes(tx).ledgers[tracer]
-        self.arrived = notes(tx).arrivals
+        self.arrived, self.lowered = notes(tx).arrivals, notes(tx).lowered
         self.inputs = [n for n in self.graph.nodes if n.op in ("placeholder", "get_attr") and _keys(n)]
         self.edges: dict[Node, list[tuple[Node, Condition]]] = {}
         for node in self.graph.nodes:
@@ -68,48 +67,79 @@ class Flow:
             state.update({key: self.logic.any([*found, state[key], is_new_leaf]) for key in _keys(node)})
         return [state[min(_keys(node))] if _keys(node) else True for node in outputs]
 
-    def add_gates(self, outputs: list[Node], *, is_region: bool) -> list[Node]:
-        """Returns the outputs to use. A region cannot know which of its outputs will be used."""
+    def add_gates(
+        self, outputs: list[Node], *, is_region: bool, always_tap: bool = False
+    ) -> dict[Node, Node]:
+        """Returns the marker of each output that needs one, as `_gates` describes."""
         seeds: dict[Node, Condition] = {node: True for node in outputs if _keys(node)}
-        if is_region and len(seeds) > 1:
+        if is_region and (len(seeds) > 1 or always_tap):
             seeds = {node: self.logic.atom(node) for node in seeds}
         reached, passes = self.reach(seeds)
+        signals = {
+            node: self.logic.any(reached[key] for key in _keys(used))
+            for node, used in self.ledger.signals.items()
+        }
         if is_region:
             reached.update({key: True for node in self.inputs for key in _keys(node)})
+        idle = self._feeding_joins()
         gates = [
             (node, source, passes[node])
             for node in passes.keys() - self.ledger.links.keys()
             for source, _ in self.edges[node]
             if any(reached[key] is not passes[node] for key in _keys(source))
+            if isinstance(passes[node], Decision) or (passes[node] is False and node in idle)
         ]
         for entry, results in self.ledger.entries.items():
-            when = self.logic.any(passes.get(result, False) for result in results)
-            gates += [(entry, source, when) for source in entry.all_input_nodes if _keys(source)]
+            if isinstance(when := self.logic.any(passes.get(result, False) for result in results), Decision):
+                gates += [(entry, source, when) for source in entry.all_input_nodes if _keys(source)]
         order = {node: index for index, node in enumerate(self.graph.nodes)}
-        gates = [
-            gate
-            for gate in gates
-            if isinstance(gate[2], Decision) and isinstance(fake(gate[1]), torch.Tensor)
-        ]
-        return self._insert(sorted(gates, key=lambda gate: (order[gate[0]], order[gate[1]])), outputs)
+        gates = [gate for gate in gates if isinstance(fake(gate[1]), torch.Tensor)]
+        gates.sort(key=lambda gate: (order[gate[0]], order[gate[1]]))
+        signals = {node: when for node, when in signals.items() if when is not True}
+        return self._insert(gates, signals, [*seeds] * always_tap)
 
-    def _insert(self, gates: list[Any], outputs: list[Node]) -> list[Node]:
-        if not gates:
-            return outputs
-        graph, atoms = self.graph, {}  # type: ignore[var-annotated]
+    def _feeding_joins(self) -> set[Node]:
+        """The user's nodes ahead of a join. That gives each operand a gradient, if only of zeros."""
+        found = set(self.ledger.entries)
+        for node in reversed(self.graph.nodes):
+            found.update(node.all_input_nodes if node in found else ())
+        return found - self.lowered
+
+    def _insert(
+        self, gates: list[Any], signals: dict[Node, Condition], tapped: list[Node]
+    ) -> dict[Node, Node]:
+        if not (gates or signals or tapped):
+            return {}
+        graph, atoms = self.graph, {node: index for index, node in enumerate(tapped)}
+
+        def test(when: Condition) -> _gates.Test:
+            steps, places = program([when], lambda predicate: atoms.setdefault(predicate, len(atoms)))
+            return steps, places[when]
+
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-            answers = graph.call_function(no_answers)
+            answers = graph.call_function(_gates.no_answers)
         for node, source, when in gates:
-            steps, _ = program([when], lambda predicate: atoms.setdefault(predicate, len(atoms)))
             with graph.inserting_before(node):
-                node.replace_input_with(source, _like(source, gate, answers, steps))
-        tapped = {}
-        for index, predicate in enumerate(atoms):
+                node.replace_input_with(source, _like(fake(source), _gates.gate, source, answers, test(when)))
+        for node, when in signals.items():
+            node.args = (node.args[0], answers, test(when))
+        markers = {}
+        for predicate, index in atoms.items():
             if isinstance(predicate, Node):
-                tapped[predicate] = _like(predicate, tap, answers, index)
+                with fake(predicate).fake_mode:
+                    like = _gates.tap(fake(predicate), {}, index)
+                markers[predicate] = _like(like, _gates.tap, predicate, answers, index)
             else:
-                graph.call_function(answer, (predicate.as_proxy().node, answers, index))
-        return [tapped.get(node, node) for node in outputs]
+                graph.call_function(_gates.answer, (predicate.as_proxy().node, answers, index))
+        return markers
+
+
+def tie(tx: Tracer, result: Variable, marker: Variable) -> Variable:
+    """The same result, whose use the backward pass reports through its marker."""
+    sent = call(tx, _gates.signal, marker)
+    tied = call(tx, torch.sub, result, call(tx, "to", sent, fake(result).dtype))
+    ledger(tx).signals[sent.as_proxy().node] = tied.as_proxy().node
+    return tied
 
 
 def _keys(node: Node) -> set[int]:
@@ -118,61 +148,7 @@ def _keys(node: Node) -> set[int]:
     return {storage(tensor) for tensor in tensors(node.args[0] if is_store else node) if tensor.requires_grad}
 
 
-def _like(source: Node, target: Any, *args: Any) -> Node:
+def _like(value: torch.Tensor, target: Any, source: Node, *args: Any) -> Node:
     node = source.graph.call_function(target, (source, *args))
-    node.meta["example_value"] = fake(source)
+    node.meta["example_value"] = value
     return node
-
-
-@functools.cache
-def kept_copy() -> Any:
-    """A `clone` that is not fused, nor made again in the backward pass from an overwritten input."""
-    copy = define("kept_copy(Tensor tensor) -> Tensor", _clone, _clone, pure=True, capturable=True)
-    torch.library.register_autograd(copy, lambda _, gradient: gradient)
-    return copy
-
-
-def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone()
-
-
-# The graph calls the functions below. AOTAutograd traces through them, so they leave only `where` behind.
-
-
-def no_answers() -> dict[int, torch.Tensor]:
-    return {}
-
-
-@torch.fx.node.has_side_effect
-def answer(predicate: torch.Tensor, answers: dict[int, torch.Tensor], index: int) -> None:
-    """A gate may lie earlier in the graph than the predicates that it depends on."""
-    answers[index] = predicate
-
-
-def tap(output: torch.Tensor, answers: dict[int, torch.Tensor], index: int) -> torch.Tensor:
-    """An output that the program did not use gets a gradient of all zeros."""
-    return _on_backward(output, lambda gradient: answers.update({index: (gradient != 0).any()}))
-
-
-def gate(tensor: torch.Tensor, answers: dict[int, torch.Tensor], steps: Steps) -> torch.Tensor:
-    def stop_unless_reached(gradient: torch.Tensor) -> torch.Tensor:
-        values = [gradient.new_full((), truth, dtype=torch.bool) for truth in (False, True)]
-        for atom, then, otherwise in steps:
-            test = answers.get(atom, values[0]).to(gradient.device)
-            values.append(torch.where(test, values[then], values[otherwise]))
-        return torch.where(values[-1], gradient, 0)
-
-    return _on_backward(tensor, stop_unless_reached)
-
-
-def with_dense_gradient(tensor: torch.Tensor) -> torch.Tensor:
-    """The gradient of a sum has strides of zero, which `cond` cannot merge with the other arm's."""
-    return _on_backward(tensor, torch.Tensor.contiguous)
-
-
-def _on_backward(tensor: torch.Tensor, hook: Any) -> torch.Tensor:
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
-        return tensor
-    view = tensor.view_as(tensor)
-    view.register_hook(lambda gradient: None if gradient is None else hook(gradient))
-    return view

@@ -44,6 +44,12 @@ class Ledger:
         default_factory=list
     )
     """Each result that is a copy where eager has an alias: the tensors, their versions, the line."""
+    write_backs: dict[Node, Condition] = dataclasses.field(default_factory=dict)
+    """The copies that stand for an arm's writes, each with the condition under which eager writes."""
+    signals: dict[Node, Node] = dataclasses.field(default_factory=dict)
+    """The calls of `_gates.signal`, each with the tensor whose use it reports."""
+    flags: dict[Any, Variable] = dataclasses.field(default_factory=dict)
+    """The conditions that the graph computes so far."""
 
 
 class Arrival(NamedTuple):
@@ -52,6 +58,25 @@ class Arrival(NamedTuple):
     version: int
     layout: Any
     requires_grad: bool
+    edge: Any
+    """Its place in the autograd graph."""
+
+
+class Layouts(NamedTuple):
+    """A fake for each layout that a tensor may have in eager mode, and the line of the branch."""
+
+    tensor: torch.Tensor
+    options: list[torch.Tensor]
+    where: str
+
+
+class Candidates(NamedTuple):
+    """The tensors that a joined one may be in eager mode, and the line of the branch."""
+
+    tensor: torch.Tensor
+    older: list[Variable]
+    may_be_new: bool
+    where: str
 
 
 class Notes:
@@ -73,14 +98,27 @@ class Notes:
         """For the storage of a copy, the storages that it may be in eager mode."""
         self.tracked: dict[int, torch.Tensor] = {}
         """The copies that have their origins on record, by storage."""
+        self.candidates: dict[int, Candidates] = {}
+        """By the id of the fake, as are the next two."""
+        self.layouts: dict[int, Layouts] = {}
+        self.cut_off: dict[int, tuple[torch.Tensor, str]] = {}
+        """Tensors that were joined under `no_grad`, and that on some path are one which requires grad."""
+        self.verdicts: dict[Any, bool] = {}
+        """For the autograd edge of a joined tensor: whether it requires grad on every path."""
+        self.lowered: set[Node] = set()
+        """The nodes that stand for no call of the user's."""
         self.frozen: dict[int, tuple[Variable, str]] = {}
         """Containers that stand for one of two, and so must not change."""
+        self.chosen: set[int] = set()
+        """Those of them that on some path are one which the caller holds."""
         self.unbound: dict[Hashable, str] = {}
         """Why a variable has no value after a join."""
         self.raises: list[Any] = []
         self.trusted: list[tuple[Hashable, dict[Any, Any]]] = []
         """For each check on data-dependent numbers, what was known of them then."""
         self.outside_writes = 0
+        self.early_draws: tuple[int, str] | None = None
+        """How many draws were due before the graph at the first check, and the line of that."""
         self.has_conditions = False
         """Whether a branch has tested data-dependent numbers, which tells its arms something about them."""
         self.epilogue: Any = None
@@ -139,7 +177,9 @@ def call(tx: Tracer, target: Any, *args: Any, **kwargs: Any) -> Variable:
     """Add a call to the current graph. A string names a method. It takes variables, proxies and constants."""
     kind = "call_method" if isinstance(target, str) else "call_function"
     args, kwargs = torch.fx.node.map_aggregate((args, kwargs), proxy)
-    return wrap_fx_proxy(tx, tx.output.create_proxy(kind, target, tuple(args), dict(kwargs)))
+    made = tx.output.create_proxy(kind, target, tuple(args), dict(kwargs))
+    notes(tx).lowered.add(made.node)
+    return wrap_fx_proxy(tx, made)
 
 
 def tensors(value: Any) -> list[torch.Tensor]:

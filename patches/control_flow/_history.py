@@ -13,7 +13,7 @@ from torch.fx import Node
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _subgraph, _symbols
+from . import _strides, _symbols
 from ._graph import Relation, call, decline, notes
 from ._predicate import flag
 from ._region import Region
@@ -25,7 +25,7 @@ def new_input(
     shape: Sequence[Any],
     dtype: torch.dtype,
     device: torch.device,
-    order: _subgraph.Order | None = None,
+    order: _strides.Order | None = None,
     requires_grad: bool = False,
 ) -> Variable:
     """An input of the current graph that is not taken from outside."""

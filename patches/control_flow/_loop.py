@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,13 @@ from dynamo_polyfills.hooks import nodes, variables
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _raising, _relations, _subgraph
+from . import _aliases, _gates, _joined, _raising, _relations, _strides, _subgraph, _tracking, _writes
 from ._branch import branch
 from ._carries import Carries, Carry
-from ._graph import call, decline, fake, is_tensor, ledger, storage, to_tensor
+from ._gradients import Flow, tie
+from ._graph import call, decline, fake, is_tensor, ledger, notes, storage, to_tensor
 from ._history import History, new_input
-from ._predicate import Predicate
+from ._predicate import Predicate, flag
 from ._region import VALUE, Body, Region
 from ._relations import is_differentiable
 from ._symbols import CPU
@@ -35,7 +37,7 @@ def loop(tx: Tracer, site: Hashable, test: Predicate, turn: Body, skip: Body) ->
         carries = Carries(tx, turn)
         body = carries.settle(site)
         if body.raised is None:
-            carries.store(_Loop(tx, body, list(carries.found.values())).emit())
+            carries.store(_Loop(tx, carries.bodies, list(carries.found.values())).emit())
         elif carries.found:
             decline("a data-dependent loop always raises on its second turn.")
         else:
@@ -51,14 +53,16 @@ class _Column:
     holder: Any
     first: Any
     last: Any
-    order: _subgraph.Order | None = None
+    order: _strides.Order | None = None
 
 
 class _Loop:
     """The lists have an entry for each carry, and then one for each tensor that the body writes to."""
 
-    def __init__(self, tx: Tracer, body: Region, carries: list[Carry]) -> None:
-        self.tx, self.body, self.carries = tx, body, carries
+    def __init__(self, tx: Tracer, bodies: list[Region], carries: list[Carry]) -> None:
+        """`bodies` holds each trace of the body. The last one counts."""
+        body = bodies[-1]
+        self.tx, self.body, self.bodies, self.carries = tx, body, bodies, carries
         self.written = _subgraph.written_tensors([body])
         with body.entered():
             lasts = [carry.last_tensor(tx) for carry in carries]
@@ -77,32 +81,67 @@ class _Loop:
             rows[index], is_complete = _relations.identity_row(tx, body, self.lasts[index], {})
             is_tracked &= is_complete
         identities = History(tx, body, self.holders, self.firsts, rows)
-        rows, lasts = _relations.gradient_rows(tx, body, self.lasts)
+        rows = _relations.gradient_rows(tx, body, self.lasts)
+        markers = self._marker_columns(rows)
         gradients = History(tx, body, self.holders, self.firsts, rows)
-        token = _relations.token(tx, body)
+        token, writes = _relations.token(tx, body), _writes.conditions(tx, body.tracer)
+        moments = [writes[storage(fake(outer))] for outer in self.written]
+        sometimes = [when for when in dict.fromkeys(moments) if when is not True]
+        with body.entered():
+            watched = [flag(tx, when, ledger(tx).flags) for when in sometimes]
+        watched += [Proxy(token, body.tracer)] if token else []
+        is_always = [_tracking.always(tx, [fake(self.lasts[index])]) for index in self.tensors]
 
         companions = [_Column(*companion) for companion in (*identities.carries, *gradients.carries)]
-        ends = iter(self._call([*companions, *([self._token_column(token)] if token else [])], lasts))
+        ends = iter(self._call([*companions, *map(self._ever, watched), *markers.values()], self.lasts))
         origins, links = identities.relations(ends), gradients.relations(ends)
+        happened = {when: notes(tx).logic.atom(next(ends)) for when in sometimes}
         if token:
             _raising.note_token(tx, next(ends), [body])
-        finals = list(ends)
+        marked = {index: next(ends) for index in markers}
+        finals = [tie(tx, end, marked[index]) if index in marked else end for index, end in enumerate(ends)]
         results = ledger(tx).entries[self.node] = [final.as_proxy().node for final in finals]
         ledger(tx).links.update({node: link for node, link in zip(results, links, strict=True) if link})
-        for outer, final in zip(self.written, finals[len(self.carries) :], strict=True):
-            _subgraph.write_back(tx, outer, final)
+        for outer, final, when in zip(self.written, finals[len(self.carries) :], moments, strict=True):
+            _writes.write_back(tx, outer, final, happened.get(when, True))
         for index in self.tensors:
             family = self._family(index)
             twins = [fake(finals[i]) for i in self.tensors if i < index and family & self._family(i)]
             _aliases.note_copy(tx, finals[index], [*self._reachable(index, set()), *twins])
             if is_tracked and not twins:
                 _aliases.note_origins(tx, finals[index], origins[index])
+        for index, always in zip(self.tensors, is_always, strict=True):
+            carry = self.carries[index]
+            _joined.note(tx, finals[index], [carry.last or carry.input], self.bodies, always)
         return finals[: len(self.carries)]
 
-    def _token_column(self, token: Node) -> _Column:
+    def _marker_columns(self, rows: list[_relations.Row]) -> dict[int, _Column]:
+        """In the backward pass, each turn tells the one before it which carries it has used."""
+        tx, body = self.tx, self.body
+        graded = [index for index, row in enumerate(rows) if row]
+        if not graded:
+            return {}
+        is_plain = len(graded) == 1 and (self.holders[graded[0]], True) in rows[graded[0]]
+        inputs, sent = {}, {}
+        with body.entered():
+            for index in () if is_plain else graded:
+                device = fake(self.lasts[index]).device
+                inputs[index] = new_input(tx, (), torch.float32, device, requires_grad=True)
+                sent[index] = call(tx, _gates.signal, inputs[index])
+                ledger(tx).signals[sent[index].as_proxy().node] = self.holders[index]
+            flow = Flow(tx, body.tracer)
+            markers = flow.add_gates([self.lasts[i] for i in graded], is_region=True, always_tap=not is_plain)
+            lasts = {
+                i: call(tx, torch.sub, Proxy(markers[self.lasts[i]], body.tracer), sent[i]) for i in sent
+            }
+        zero = functools.partial(call, tx, torch.zeros, (), dtype=torch.float32)
+        return {i: _Column(inputs[i], zero(device=fake(inputs[i]).device), lasts[i]) for i in inputs}
+
+    def _ever(self, holds: Any) -> _Column:
+        """Whether a flag of the body was set in any turn."""
         with self.body.entered():
             seen = new_input(self.tx, (), torch.bool, CPU)
-            last = call(self.tx, torch.logical_or, seen, Proxy(token, self.body.tracer))
+            last = call(self.tx, torch.logical_or, seen, call(self.tx, "cpu", holds))
         return _Column(seen, to_tensor(self.tx, variables.constant(False), CPU), last)
 
     def _call(self, extras: list[_Column], lasts: list[Node]) -> list[Variable]:

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo import variables as kinds
 
+from dynamo_polyfills.hooks import boundary, carried, guards, objects, recipes, variables
 from dynamo_polyfills.hooks import effects as ordered_effects
-from dynamo_polyfills.hooks import guards, objects, variables
 from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
@@ -104,8 +104,14 @@ class Pending:
             self.make = self._after_effects(arm, self._exception(arm.raised))
 
     def _after_effects(self, arm: Region, make: Maker) -> Maker:
-        """What was logged or printed on the way here would otherwise wait for the end of the graph."""
-        operands, perform = ordered_effects.before_failure(self.tx, arm.effects)
+        """What was logged, printed or drawn on the way here would otherwise wait for the end of the graph."""
+        stores = carried.owed(self.tx, arm.changes)
+        others = [each for each in boundary.pending(self.tx) if not any(each[0] is s[0] for s in stores)]
+        owed = [
+            ordered_effects.Effect(recipes.call(function, *map(recipes.operand, args)), early=False)
+            for function, *args in (*(each for each in others if _needs_no_graph(each[1:])), *stores)
+        ]
+        operands, perform = ordered_effects.before_failure(self.tx, [*arm.effects, *owed])
         given, arm.effects = self._all(operands), []
         return lambda values: (perform(given(values)), make(values))[1]
 
@@ -189,6 +195,7 @@ class Pending:
         notes(tx).raises.append(Check(self.make, written, *self.where))
         ledger(tx).tokens.append(token)
         ledger(tx).guards.append((token, test.tensor))
+        notes(tx).early_draws = notes(tx).early_draws or (_early_draws(tx), "{}:{}".format(*self.where))
         if test.symbolic is not None:
             self._keep_assertions_behind(test, token)
 
@@ -199,6 +206,23 @@ class Pending:
         if planned(plan) or planned(ISOLATE_ALL):
             _symbols.StandIns(tx, after=token).replace_locals(test.negated().symbolic)
         notes(tx).trusted.append((plan, {s: fact for s, fact in _symbols.facts(tx).items() if s in symbols}))
+
+
+def _needs_no_graph(args: Sequence[Variable]) -> bool:
+    """True of seeding. The other calls attach hooks to the graph's results, of which there will be none."""
+    return all(arg.is_python_constant() or isinstance(arg, kinds.SymNodeVariable) for arg in args)
+
+
+def _early_draws(tx: Tracer) -> int:
+    return len(tx.output.random_calls) + ordered_effects.ledger(tx).draws
+
+
+def check_early_draws(tx: Tracer) -> None:
+    if notes(tx).early_draws and notes(tx).early_draws[0] != _early_draws(tx):
+        decline(
+            f"the `raise` at {notes(tx).early_draws[1]} depends on tensor values, and a later draw from Python's "
+            "or NumPy's generators would be made although it raises. Draw before the check."
+        )
 
 
 def note_token(tx: Tracer, token: Variable, regions: list[Region]) -> None:

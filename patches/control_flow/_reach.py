@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from . import _hooks
 from ._logic import Steps
 
 Edge = tuple[Any, int]
@@ -64,9 +65,8 @@ class Reach:
                 seen.add(node)
                 pending += [parent for parent, _ in node.next_functions]
                 if not needs.keys().isdisjoint(node.next_functions):
-                    node.register_hook(
-                        functools.partial(_without, used, [*map(needs.get, node.next_functions)])
-                    )
+                    parents = [(parent, needs.get((parent, place))) for parent, place in node.next_functions]
+                    node.register_hook(functools.partial(_without, used, parents))
 
 
 def edges(values: Sequence[Any]) -> set[Edge]:
@@ -79,8 +79,9 @@ def _note_use(used: set[int], result: int, place: int, gradients: Sequence[Any])
         used.add(result)
 
 
-def _without(used: set[int], needs: list[Any], gradients: Sequence[Any], _: Any) -> tuple[Any, ...]:
-    return tuple(
-        None if results is not None and used.isdisjoint(results) else gradient
-        for results, gradient in zip(needs, gradients, strict=True)
-    )
+def _without(used: set[int], parents: list[Any], gradients: Sequence[Any], _: Any) -> tuple[Any, ...]:
+    withheld = [results is not None and used.isdisjoint(results) for _, results in parents]
+    for (parent, _), is_withheld in zip(parents, withheld, strict=True):
+        if is_withheld and hasattr(parent, "variable"):
+            _hooks.skip_without_gradient(parent)
+    return tuple(None if is_withheld else each for is_withheld, each in zip(withheld, gradients, strict=True))

@@ -11,10 +11,10 @@ import torch
 from torch._dynamo import current_scope_id
 from torch.fx import Node, Proxy
 
-from dynamo_polyfills.hooks import carried, effects, nodes, retry
+from dynamo_polyfills.hooks import carried, effects, nodes, retry, schemas
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _symbols
+from . import _aliases, _symbols, _tracking
 from ._graph import (
     Replan,
     decline,
@@ -29,6 +29,7 @@ from ._graph import (
     version,
 )
 from ._state import Journal, Local, Slot
+from ._strides import dense_order
 from ._structure import leaves, rebuild
 
 VALUE = Local("<value>")
@@ -91,6 +92,7 @@ class Region:
         ]
         _aliases.check_writes(tx, self.tracer, [fake(leaf) for leaf in results if is_tensor(leaf)])
         self._undo_writes()
+        self._check_addresses()
         self.changes = {slot: self._outward(value) for slot, value in self.changes.items()}
         if _symbols.learnt_since(tx, facts):
             if not planned(isolate):
@@ -161,6 +163,7 @@ class Region:
                 )
             if storage(tensor) in does.writes:
                 counts[storage(tensor)] = version(tx, tensor) - arrival.version
+                _tracking.note_write(tx, tensor, arrival.edge if arrival.requires_grad else None)
         made = nodes.storages([*map(fake, self.tracer.graph.nodes)]) - nodes.storages([*map(fake, inputs)])
         if does.writes - counts.keys() - made:
             decline(
@@ -169,6 +172,17 @@ class Region:
             )
         notes(tx).undone_writes.update(counts)
         self.written = set(counts)
+
+    def _check_addresses(self) -> None:
+        """The region may be given a copy of a view, which lacks the memory around that."""
+        views = [fake(node) for node in self.captures if isinstance(fake(node), torch.Tensor)]
+        for each in (each for node in self.nodes for each in nodes.operations(self.tx, node)):
+            if schemas.addresses_memory(each.operator):
+                addressed = [view for view in views if storage(view) in nodes.storages(each.args[0])]
+                if any(view._is_view() or dense_order(view) is None for view in addressed):
+                    decline(
+                        f"a data-dependent branch or loop calls {each.operator} on a view. Call it outside."
+                    )
 
 
 def layout(tensor: torch.Tensor) -> Any:

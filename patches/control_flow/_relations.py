@@ -27,10 +27,9 @@ def is_differentiable(values: list[Any]) -> bool:
     )
 
 
-def gradient_rows(tx: Tracer, region: Region, outputs: list[Node]) -> tuple[list[Row], list[Node]]:
-    """Also returns the outputs to use in place of the given ones."""
+def gradient_rows(tx: Tracer, region: Region, outputs: list[Node]) -> list[Row]:
     if variables.is_export(tx) or not is_differentiable(outputs):
-        return [[] for _ in outputs], outputs
+        return [[] for _ in outputs]
     does = nodes.behaviour(tx, *region.nodes)
     if does.draws:
         decline(
@@ -43,7 +42,7 @@ def gradient_rows(tx: Tracer, region: Region, outputs: list[Node]) -> tuple[list
             "a second time, and that may have side effects. Call it outside."
         )
     flow = Flow(tx, region.tracer)
-    return [list(flow.sources(node)) for node in outputs], flow.add_gates(outputs, is_region=True)
+    return [list(flow.sources(node)) for node in outputs]
 
 
 def identity_row(tx: Tracer, region: Region, output: Node, earlier: dict[int, int]) -> tuple[Row, bool]:

@@ -9,16 +9,17 @@ import torch
 from torch._dynamo import output_graph, side_effects, symbolic_convert
 from torch._dynamo import variables as kinds
 
-from dynamo_polyfills.hooks import effects, fixes, instructions, nodes, retry, tracing
+from dynamo_polyfills.hooks import cache_keys, effects, fixes, instructions, nodes, retry, tensors, tracing
 from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.patch import Undo
 
-from . import _delivery, _finish, _markers, _symbols, _undecided
+from . import _delivery, _finish, _layouts, _markers, _questions, _symbols, _tracking, _undecided
 from ._graph import Arrival, decline, fake, is_tensor, notes, version
 from ._region import layout
 from ._relations import is_differentiable
 from ._rewrite import PREFIX
 from ._state import Attribute
+from ._writes import copy_if
 
 
 def changes() -> Iterator[Undo]:
@@ -40,6 +41,10 @@ def _hooks() -> Iterator[Undo]:
     yield wrap(output_graph.SubgraphTracer, "create_graph_input", _note_input)
     yield wrap(output_graph.OutputGraph, "compile_and_call_fx_graph", _finish_graph)
     yield from _delivery.hooks()
+    yield from _questions.hooks()
+    yield tensors.intercept_nodes(_layouts.follow)
+    yield tensors.intercept_nodes(_tracking.check_use)
+    yield cache_keys.vouch_for(copy_if)
     yield wrap(kinds.TensorVariable, "method___setitem__", _differentiate_item_store)
 
 
@@ -105,7 +110,7 @@ def _note_input(stock: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
     ):
         output = tracer.output_graph
         notes(output).arrivals[made.node] = Arrival(
-            version(output, tensor), layout(tensor), tensor.requires_grad
+            version(output, tensor), layout(tensor), tensor.requires_grad, _tracking.edge(tensor)
         )
         if tracer.parent is not None and getattr(tensor, "constant", None) is not None:
             # Otherwise a write in one arm would change the constant for the other.
@@ -126,6 +131,7 @@ def _differentiate_item_store(stock: Any, tensor: Any, args: Any, kwargs: Any) -
 
 def _end_the_trace(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
     _undecided.release(output)
+    _finish.check_python_state(output.root_tx)
     return stock(*args, **kwargs)
 
 

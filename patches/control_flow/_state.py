@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,9 +59,14 @@ class Attribute:
                 return UNBOUND
             source = torch._dynamo.source.GlobalSource(self.name)
             return variables.build(tx, tx.output.global_scope[self.name], source)
-        if inspect.getattr_static(getattr(self.owner, "value", None), self.name, UNBOUND) is UNBOUND:
+        if not self._is_its_own(getattr(self.owner, "value", None)):
             return UNBOUND
         return variables.attribute(tx, self.owner, self.name)
+
+    def _is_its_own(self, real: Any) -> bool:
+        """A default of the class is not: storing it on the other path would hide later changes to that."""
+        found = inspect.getattr_static(real, self.name, UNBOUND)
+        return self.name in getattr(real, "__dict__", ()) or hasattr(type(found), "__set__")
 
     def write(self, tx: Tracer, value: Variable) -> None:
         if isinstance(self.owner, kinds.NewGlobalVariable):
@@ -120,7 +126,8 @@ class Journal:
         self.locals, self.globals = dict(tx.symbolic_locals), dict(tx.symbolic_globals)
         self.attributes: dict[Attribute, list[Any]] = {}
         self.items: dict[Items, tuple[Any, Any]] = {}
-        self.fixed = _fixed_state(tx)
+        self.fixed, self.settings = _fixed_state(tx), torch._C._dynamo.guards.GlobalStateGuard()
+        self.positions = iterator_positions(tx)
 
     def _tables(self) -> list[dict[Any, dict[str, Any]]]:
         effects = self.tx.output.side_effects
@@ -141,8 +148,12 @@ class Journal:
         """Restore the state, and return the values that the arm left."""
         tx = self.tx
         for what, value in _fixed_state(tx).items():
-            if self.fixed.get(what, value) != value:
-                decline(f"a data-dependent branch or loop {what.partition('#')[0]}. Move that out of it.")
+            if self.fixed[what] != value:
+                decline(f"a data-dependent branch or loop {what}. Move that out of it.")
+        if not self.settings.check():
+            decline("a data-dependent branch or loop leaves a setting of torch changed. Move that out of it.")
+        if any(_position(iterator) != position for iterator, position in self.positions.values()):
+            decline("a data-dependent branch or loop advances an iterator from outside. Move that out of it.")
         names = dict.fromkeys((*self.locals, *tx.symbolic_locals))
         slots: list[Slot] = [Local(n) for n in names if self.locals.get(n) is not tx.symbolic_locals.get(n)]
         changes = {slot: slot.read(tx) for slot in (*slots, *self.attributes, *self.items)}
@@ -181,19 +192,35 @@ def _fixed_state(tx: Tracer) -> dict[str, Any]:
         "registers a tensor hook": len(effects.tensor_hooks),
         "saves tensors for a custom backward": len(effects.save_for_backward),
         "calls a reorderable logging function": len(tx.output.root_tx.debug_locals),
-        **iterator_positions(tx),
     }
 
 
-def iterator_positions(tx: Tracer) -> dict[str, Any]:
-    """Not every iterator reports that it advanced, so those that a variable holds are watched."""
+def reachable(roots: Any) -> Iterator[Variable]:
+    """Each realised variable in a nest of variables and containers, and in the attributes stored on them."""
+    stores, pending, seen = tracing.current().output.side_effects.store_attr_mutations, [roots], set()
+    while pending:
+        value = pending.pop()
+        if issubclass(type(value), kinds.VariableTracker):
+            if value.is_realized() and id(value := value.unwrap()) not in seen:
+                seen.add(id(value))
+                yield value
+                pending += [*vars(value).values(), *dict.values(stores.get(value, {}))]
+        elif isinstance(value, dict):
+            pending += dict.values(value)
+        elif type(value) in (list, tuple) and id(value) not in seen:
+            pending += value
+
+
+def iterator_positions(tx: Tracer) -> dict[int, tuple[Variable, Any]]:
+    """Not every iterator reports that it advanced, so all that the traced code can get at are watched."""
     frames = [frame for frame in tracing.stack(tx) if not frame.f_code.co_filename.startswith(_POLYFILLS)]
+    effects = tx.output.side_effects
+    roots = [*(frame.symbolic_locals for frame in frames), [*effects.store_attr_mutations]]
+    roots += [each for each in effects.id_to_variable.values() if effects.is_modified(each)]
     return {
-        f"advances an iterator from outside#{id(value)}": _position(value.unwrap())
-        for frame in frames
-        for value in frame.symbolic_locals.values()
-        if isinstance(value.unwrap(), kinds.IteratorVariable)
-        or "GeneratorObject" in type(value.unwrap()).__name__
+        id(value): (value, _position(value))
+        for value in reachable(roots)
+        if issubclass(type(value), kinds.IteratorVariable) or "inline_tracer" in vars(value)
     }
 
 

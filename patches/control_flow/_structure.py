@@ -80,8 +80,13 @@ def check_pair(first: Variable, second: Variable) -> None:
     raise mismatch(first, second)
 
 
-def differences(tx: Tracer, first: Any, second: Any, is_new: IsNew) -> dict[Path, tuple[Variable, Variable]]:
-    """The pairs of leaves that differ. Objects are taken apart only if `is_new`: nobody else holds those."""
+def differences(
+    tx: Tracer, first: Any, second: Any, is_new: IsNew, partners: dict[int, Variable] | None = None
+) -> dict[Path, tuple[Variable, Variable]]:
+    """The pairs of leaves that differ. Objects are taken apart only if `is_new`: nobody else holds those.
+
+    `partners` remembers which of them were joined with which, since several variables may hold one.
+    """
     if same(first, second):
         return {}
     first, second = (v if isinstance(v, (list, dict)) else v.realize() for v in (first, second))
@@ -99,11 +104,26 @@ def differences(tx: Tracer, first: Any, second: Any, is_new: IsNew) -> dict[Path
         raise mismatch(first, second)
     for container in old_lists:
         freeze(tx, container)
+    if any(container.source for container in old_lists) or {id(first), id(second)} & notes(tx).chosen:
+        freeze(tx, first)
+        notes(tx).chosen.add(id(first))
+    if partners is not None:
+        _pair_up(tx, first, second, partners)
     return {
         (key, *path): pair
         for key in mine
-        for path, pair in differences(tx, mine[key], theirs[key], is_new).items()
+        for path, pair in differences(tx, mine[key], theirs[key], is_new, partners).items()
     }
+
+
+def _pair_up(tx: Tracer, first: Any, second: Any, partners: dict[int, Variable]) -> None:
+    for one, other in ((first, second), (second, first)):
+        if is_mutable(one) and id(one) in partners:  # Each variable will get a copy of its own.
+            for container in (one, other, partners[id(one)]):
+                freeze(tx, container)
+        elif is_mutable(one) or (_is_record(one) and not isinstance(other, Nothing)):
+            if partners.setdefault(id(one), other) is not other:
+                raise Unjoinable("is the same object as another variable on one path only")
 
 
 def leaves(tx: Tracer, value: Any, is_new: IsNew = lambda _: False) -> dict[Path, Variable]:
@@ -131,11 +151,13 @@ def rebuild(tx: Tracer, value: Any, changes: dict[Path, Variable], other: Any = 
     built = _build(tx, value, parts)
     if is_mutable(built) and {id(value), id(other)} & notes(tx).frozen.keys():
         freeze(tx, built)
+        notes(tx).chosen.update([id(built)] if id(value) in notes(tx).chosen else [])
     return built
 
 
 def freeze(tx: Tracer, container: Variable) -> None:
-    notes(tx).frozen[id(container)] = (container, line(tx))
+    if is_mutable(container):
+        notes(tx).frozen[id(container)] = (container, line(tx))
 
 
 def _type(value: Any) -> Any:

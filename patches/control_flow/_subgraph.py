@@ -17,7 +17,7 @@ from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _symbols
-from ._gradients import with_dense_gradient
+from ._gates import with_dense_gradient
 from ._graph import (
     ALIGN_GRADIENTS,
     call,
@@ -33,8 +33,7 @@ from ._graph import (
 )
 from ._region import Region
 from ._state import autocast_dtypes
-
-Order = tuple[int, ...]
+from ._strides import Order, dense_order
 
 
 def node_of(value: Any) -> Node:
@@ -58,13 +57,6 @@ def written_tensors(regions: Sequence[Region]) -> list[Proxy]:
             "Take the view inside the branch or loop."
         )
     return list(found.values())
-
-
-def write_back(tx: Tracer, target: Proxy, value: Variable) -> None:
-    base = fake(target)._base if fake(target)._is_view() else fake(target)
-    if base.is_leaf and base.requires_grad and torch.is_grad_enabled():  # It was changed under no_grad.
-        target, value = call(tx, "detach", target), call(tx, "detach", value)
-    call(tx, "copy_", target, value)
 
 
 def move_constants_out(tx: Tracer, region: Region) -> None:
@@ -215,33 +207,6 @@ def call_operator(tx: Tracer, regions: Sequence[Region], target: Any, *args: Any
     inside = nodes.behaviour(tx, *(node for region in regions for node in region.nodes))
     nodes.declare(tx, node_of(results.items[0]).args[0], dataclasses.replace(inside, writes=frozenset()))
     return list(results.items)
-
-
-def dense_order(tensor: torch.Tensor) -> Order | None:
-    """The dimensions from outermost to innermost, if the strides are exactly those of a new tensor."""
-    if _symbols.is_unbacked(tensor) or _symbols.expression(tensor.storage_offset()) != 0:
-        return None
-    sizes, strides = (
-        [_symbols.expression(n) for n in numbers] for numbers in (tensor.shape, tensor.stride())
-    )
-    order, step = [], 1  # type: ignore[var-annotated]
-    while len(order) < tensor.dim():
-        fitting = [dim for dim in range(tensor.dim()) if dim not in order and strides[dim] == step]
-        if not fitting:
-            return None
-        order.insert(0, max(fitting, key=lambda dim: (sizes[dim] == 1, dim)))
-        step = step * sizes[order[0]]
-    plain = tuple(range(tensor.dim()))
-    is_plain = [dim for dim in order if sizes[dim] != 1] == [dim for dim in plain if sizes[dim] != 1]
-    return (
-        None if is_plain and not _has_plain_strides(sizes, strides) else plain if is_plain else tuple(order)
-    )
-
-
-def _has_plain_strides(sizes: list[Any], strides: list[Any]) -> bool:
-    return all(
-        outer == inner * size for outer, inner, size in zip(strides, strides[1:], sizes[1:], strict=False)
-    )
 
 
 def copy_in_order(tx: Tracer, tensor: Any, order: Order | None) -> Variable:

@@ -24,24 +24,17 @@ _WHAT = "a change to a random generator"
 
 
 class Stream:
-    """One generator's state. `read` makes the first one, and `write` asks for one to be written back."""
+    """One generator's state. `read` makes the first one, and `store` says how the last is written back."""
 
     def __init__(
         self,
         device: torch.device,
         read: Callable[[Tracer], Variable],
-        write: Callable[[Tracer, Variable], Callable[[], None]] | None = None,
+        store: Callable[[Tracer], tuple[Any, ...]] | None = None,
     ) -> None:
-        self.device, self._write = str(device), write
-        self._carried = carried.Carried(_WHAT, read, self._keep)
-        self.state, self.advance = self._carried.read, self._carried.write
-        self._cancel: Callable[[], None] = lambda: None
+        self.device, state = str(device), carried.Carried(_WHAT, read, store)
+        self.state, self.advance = state.read, state.write
         self.seed: Variable | None = None
-
-    def _keep(self, tx: Tracer, state: Variable) -> None:
-        self._cancel()
-        if self._write is not None:
-            self._cancel = self._write(tx, state)
 
     def get_state(self, tx: Tracer) -> Variable:
         return variables.emit(tx, torch.clone, [self.state(tx)])
@@ -95,7 +88,7 @@ def default(tx: Tracer, device: Any) -> Stream:
             lambda tx: boundary.before(
                 tx, _draws.default_state, name, example=_draws.default_state(str(device))
             ),
-            lambda tx, state: boundary.after(tx, _draws.set_default_state, name, state),
+            lambda tx: (_draws.set_default_state, name),
         )
         if (seed := streams.seeds.get(device.type, streams.seeds.get(None))) is not None:
             stream.manual_seed(tx, seed)
@@ -189,7 +182,7 @@ def existing(tx: Tracer, real: torch.Generator, source: Any) -> Generator:
             else Stream(
                 _draws.indexed(real.device),
                 lambda tx: boundary.before(tx, _get_state, own, example=real.get_state()),
-                lambda tx, state: boundary.after(tx, _set_state, own, state),
+                lambda tx: (_set_state, own),
             )
         )
     return Generator(tx, streams.given[id(real)], real.device, source=source)

@@ -96,7 +96,9 @@ class Slice:
             self.inputs.append(argument := node.meta["grapharg"])
             if type(argument.source).__name__ in ("RandomValueSource", "SyntheticLocalSource"):
                 raise Impure("it depends on a random draw or on an object made during the call")
-            copy = self.graph.placeholder(f"input_{len(self.inputs)}")
+            first = next((each for each in self.graph.nodes if each.op != "placeholder"), self.graph._root)
+            with self.graph.inserting_before(first):
+                copy = self.graph.placeholder(f"input_{len(self.inputs)}")
             return self._protected(node, copy)
         if is_fixed_size(node):  # `int` guards a dynamic size, which is cheaper than computing the tensor.
             value = node.meta["example_value"]
