@@ -16,7 +16,7 @@ import torch
 
 from .. import catalog, registry, releases
 from ..patch import Undo
-from . import variables
+from . import claims, exported, variables
 from .attributes import put, wrap
 
 NAMESPACE = "dynamo_polyfills"
@@ -103,8 +103,19 @@ def _precompile_keys() -> Iterator[Undo]:
         yield wrap("torch._dynamo.package", "CompilePackage.source_id_from_fn", extend)
 
 
+def _for_dynamo() -> Iterator[Undo]:
+    yield from _precompile_keys()
+    yield from claims.service()
+    yield from exported.check_captures(_our_operators)
+
+
+def _our_operators(graph: Any) -> list[str]:
+    return sorted({str(target) for target in targets(graph) if str(target).startswith(f"{NAMESPACE}.")})
+
+
 SERVICES = {
-    "torch._dynamo": _precompile_keys,
+    "torch._dynamo": _for_dynamo,
+    "torch.export._trace": functools.partial(exported.check_programs, _our_operators),
     "torch._inductor.codecache": _graph_keys,
     "torch._functorch._aot_autograd.autograd_cache": _vouched_calls,
 }

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import releases
+from . import tracing, variables
 from .variables import Tracer
 
 
@@ -45,31 +46,49 @@ def presence_of(source: Any, name: str) -> None:
 
 def that(source: Any, holds: Callable[[Any], bool], claim: str) -> None:
     """Recompile unless `holds` for the object at `source`, whichever object that is."""
+    from . import claims
+
+    tx, text = tracing.current(), f"{name_of(source)} {claim}"
 
     def build(builder: Any, guard: Any) -> None:
-        manager, text = builder.get_guard_manager(guard), f"{name_of(source)} {claim}"
-        add_check(manager, lambda method: holds(method.__self__), text, guard)
+        add_check(builder.get_guard_manager(guard), lambda method: holds(method.__self__), text, guard)
 
     # Dynamo skips the guards on a module whose dicts are unchanged, but not those on one of its methods.
-    custom(torch._dynamo.source.AttrSource(source, "__sizeof__"), build)
+    guard = custom(torch._dynamo.source.AttrSource(source, "__sizeof__"), build)
+    if not claims.is_stocks_program():
+        variables.keep_in_process(tx)
+        claims.insist(tx, guard, holds, [source], text)
 
 
 def answer(tx: Tracer, question: Callable[..., Any], *sources: Any) -> Any:
     """Answer `question` about the objects at `sources`, and recompile when the answer changes."""
+    from . import claims
+
     names = list(map(name_of, sources))
     found = question(*(value_at(tx, source) for source in sources))
     text = f"{getattr(question, '__name__', 'question')}({', '.join(names)}) == {found!r}"
+    holds = functools.partial(_answers, question, found)
 
     def build(builder: Any, _: Any) -> None:
-        add_last_check(builder, lambda *values: bool(question(*values) == found), names, text)
+        add_last_check(builder, holds, names, text)
 
-    custom(sources[0], build)
+    if variables.import_path(question) is None or type(found) not in (bool, int):
+        variables.keep_in_process(tx)
+    claims.insist(tx, custom(sources[0], build), holds, sources, text)
     return found
 
 
-def custom(source: Any, build: Callable[[Any, Any], None]) -> None:
-    """Have Dynamo call `build(builder, guard)` after the trace. Its logs show the function's name."""
-    torch._dynamo.guards.install_guard(source.make_guard(build))
+def _answers(question: Callable[..., Any], expected: Any, *values: Any) -> bool:
+    return bool(question(*values) == expected)
+
+
+def custom(source: Any, build: Callable[[Any, Any], None]) -> Any:
+    """Have Dynamo call `build(builder, guard)` after the trace. Its logs show the function's name.
+
+    The user may drop such a guard, unless it is passed on to `claims.insist`.
+    """
+    torch._dynamo.guards.install_guard(guard := source.make_guard(build))
+    return guard
 
 
 def add_check(manager: Any, holds: Callable[[Any], bool], text: str, guard: Any = None) -> None:
@@ -81,7 +100,7 @@ def add_check(manager: Any, holds: Callable[[Any], bool], text: str, guard: Any 
 def add_last_check(builder: Any, holds: Callable[..., bool], names: Sequence[str], text: str) -> None:
     """While guards are built: check several objects, once the other guards have vouched for their types."""
     code = f"___holds({', '.join(names)})"
-    builder.add_python_lambda_leaf_guard_to_root([code], [text], {**_helpers(), "___holds": holds})
+    builder.add_python_lambda_leaf_guard_to_root([code], [text], {**helpers(), "___holds": holds})
 
 
 def name_of(source: Any) -> str:
@@ -99,7 +118,7 @@ def path_of(source: Any) -> list[Any]:
 
 def value_at(tx: Tracer, source: Any) -> Any:
     """The object at a source, in the call that is being traced."""
-    return eval(name_of(source), {"L": tx.output.local_scope, "G": tx.output.global_scope}, _helpers())
+    return eval(name_of(source), {"L": tx.output.local_scope, "G": tx.output.global_scope}, helpers())
 
 
 def value_for(builder: Any, source: Any) -> Any:
@@ -107,7 +126,7 @@ def value_for(builder: Any, source: Any) -> Any:
     return builder.get(source.name() if callable(source.name) else source)
 
 
-def _helpers() -> dict[str, Any]:
+def helpers() -> dict[str, Any]:
     """What the expression for a source may call."""
     guards = torch._dynamo.guards
     return dict(guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS)

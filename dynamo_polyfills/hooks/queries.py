@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import guards, tracing, variables
+from . import claims, guards, tracing, variables
 from .calls import Call
 from .variables import Tracer, Variable
 
@@ -30,31 +30,46 @@ class _Question:
             return f"raised {error!r}"
         return answer if type(answer) in _PLAIN else repr(answer)
 
+    def holds(self) -> bool:
+        if self.expected is None:
+            self.expected = (self.answer(),)
+        return bool(self.answer() == self.expected[0])
 
-class _Asked(set[Any]):
-    """The questions that one trace has guards for."""
+    def __str__(self) -> str:
+        return f"{getattr(self.function, '__name__', self.function)}({', '.join(map(repr, self.args))})"
+
+
+class _Asked(dict[Any, tuple[_Question, Any]]):
+    """The questions that one trace has guards for, and those guards."""
+
+
+class _Binding(set[Any]):
+    """Those of them that cannot be dropped."""
 
 
 def ANSWER_MATCH(builder: Any, guard: Any, question: _Question) -> None:
     """Builds the guard. Dynamo's logs show this name beside those of its own kinds of guard."""
     (expected,) = question.expected = question.expected or (question.answer(),)
-    name = getattr(question.function, "__name__", question.function)
-    text = f"{name}({', '.join(map(repr, question.args))}) == {expected!r}"
+    text = f"{question} == {expected!r}"
     guards.add_check(builder.guard_manager.root, lambda _: question.answer() == expected, text, guard)
 
 
-def guard(tx: Tracer, question: Callable[..., Any], *args: Any) -> None:
+def guard(tx: Tracer, question: Callable[..., Any], *args: Any, binding: bool = False) -> None:
     """Recompile when `question(*args)` differs from what it gives outside the region being traced.
 
     The question and its arguments are hashable. An answer is a plain value or has a stable `repr`.
+    The guard holds even where guards are dropped, except that a patch which `mends` has to ask for that.
     """
     asked, key = tracing.notes(tx, _Asked), (question, args, *map(type, args))
     if key not in asked:
-        asked.add(key)
         if getattr(tx.output, "package", None) and not _is_portable(key):
             variables.keep_in_process(tx)
-        build = functools.partial(ANSWER_MATCH, question=_Question(question, args))
-        guards.custom(variables.module_source(tx, __name__), build)
+        build = functools.partial(ANSWER_MATCH, question=(posed := _Question(question, args)))
+        asked[key] = posed, guards.custom(variables.module_source(tx, __name__), build)
+    if key not in (bound := tracing.notes(tx, _Binding)) and (binding or not claims.is_stocks_program()):
+        bound.add(key)
+        posed, installed = asked[key]
+        claims.insist(tx, installed, posed.holds, [], f"{posed} gives the same answer")
 
 
 def _is_portable(value: Any) -> bool:
@@ -66,7 +81,7 @@ def _is_portable(value: Any) -> bool:
 
 def ask(tx: Tracer, question: Callable[..., Any], *args: Any) -> Variable:
     """The guarded answer as a constant. If the question raises, the traced program sees the exception."""
-    guard(tx, question, *args)
+    guard(tx, question, *args, binding=True)
     return fold(tx, question, *args)
 
 

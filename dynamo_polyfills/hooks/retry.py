@@ -19,7 +19,7 @@ import torch
 
 from .. import activity
 from ..patch import Undo
-from . import tracing
+from . import tracing, variables
 from .attributes import combine, put, shared, wrap
 
 Changes = Callable[[], Iterator[Undo]]
@@ -162,7 +162,7 @@ def driver() -> Iterator[Undo]:
                 return stock(*call.args, **call.kwargs)
 
         if call.arguments["one_graph"] or export:
-            return _persist(attempt, code, export or getattr(torch.compiler, "_is_exporting_flag", False))
+            return _persist(attempt, code, export or variables.is_exporting())
         if any(wanted() for wanted in _whole_first):
             restore_counters, call.arguments["one_graph"] = _save_counters(), True
             with contextlib.suppress(Exception):  # Stock's own attempt follows, and reports what it finds.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -15,6 +16,8 @@ Tracer = Any
 """An `InstructionTranslator`, which Dynamo calls `tx`."""
 Variable = Any
 """A `VariableTracker`."""
+
+_EXPORTERS = ("torch.export._trace", "torch._dynamo.functional_export")
 
 
 def build(tx: Tracer, value: Any, source: Any = None) -> Variable:
@@ -56,6 +59,11 @@ def import_path(value: Any) -> tuple[str, str] | None:
 def can_pin(tx: Tracer) -> bool:
     """An exported or precompiled program outlives the process, so it cannot refer to objects by identity."""
     return not tx.output.export and getattr(tx.output, "package", None) is None
+
+
+def is_captured(tx: Tracer) -> bool:
+    """Whether the caller takes the graph and the bytecode apart and may save them, as `aot_compile` does."""
+    return getattr(tx.output.compiler_fn, "__module__", None) == "torch._dynamo.convert_frame"
 
 
 def keep_in_process(tx: Tracer) -> None:
@@ -106,7 +114,26 @@ def getattr_method() -> str:
 
 
 def is_export(tx: Tracer) -> bool:
-    return bool(tx.output.export or getattr(torch.compiler, "_is_exporting_flag", False))
+    """Whether the graph is for an exported program. That of a `torch.cond` in non-strict export is too."""
+    if "polyfills_export" not in (fields := vars(tx.output)):
+        fields["polyfills_export"] = bool(tx.output.export) or is_exporting()
+    return bool(fields["polyfills_export"])
+
+
+def is_exporting() -> bool:
+    """Whether this thread is exporting. On most releases, all threads share torch's own flag for that."""
+    if is_called_from(*_EXPORTERS):
+        return True
+    if not getattr(torch.compiler, "is_exporting", bool)():
+        return False
+    return not any(is_called_from(*_EXPORTERS, frame=other) for other in sys._current_frames().values())
+
+
+def is_called_from(*modules: str, frame: types.FrameType | None = None) -> bool:
+    """Whether code of one of these modules or packages is on the stack."""
+    starts = tuple(f"{module}." for module in modules)
+    steps = traceback.walk_stack(frame or sys._getframe())
+    return any(f"{step.f_globals.get('__name__')}.".startswith(starts) for step, _ in steps)
 
 
 def decline(reason: str) -> NoReturn:

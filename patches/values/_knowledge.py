@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks import guards, retry, tracing, variables
+from dynamo_polyfills.hooks import claims, guards, retry, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer
 
 from . import _slices, _variants
+from ._check import Check, Reading, expect
 from ._slices import Impure, Slice
-
-Reading = Callable[[Any], Any]
-"""Takes what the program needs from a real value: its truth, its elements or its shape."""
 
 SETTINGS = "settings"
 """The key of the fix under which every `is_setting` is taken as it is."""
@@ -67,7 +64,7 @@ def is_asked(tx: Tracer) -> bool:
 def is_shallow(tx: Tracer, node: Node) -> bool:
     """Whether it comes from small integer inputs alone."""
     try:
-        roots = _slices.roots(_slices.needed(tx.output.root_tracer.graph, [node]))
+        roots = _slices.roots(_slices.needed(tx.output, [node]))
     except Impure:
         return False
     return all(_is_small_integer(tensor) for root in roots for tensor in _slices.fakes(root))
@@ -80,7 +77,7 @@ def read(tx: Tracer, node: Node, reading: Reading, insist: bool = True) -> tuple
     try:
         if output.current_tracer.parent is not None:
             raise Impure("it is read inside a branch, loop, checkpoint or other subgraph")
-        nodes = _slices.needed(output.graph, [node])
+        nodes = _slices.needed(output, [node])
         roots = _slices.roots(nodes)
         if not asked and not all(root in known.settled or _is_bet_on(tx, root) for root in roots):
             return None
@@ -132,59 +129,45 @@ def _is_small_integer(tensor: torch.Tensor) -> bool:
     return not tensor.is_floating_point() and count is not None and count <= _FEW
 
 
-class _Miss(Exception):
-    pass
-
-
 def install_guard(tx: Tracer) -> None:
     """Call once, when the trace has ended and before Dynamo removes the nodes that only we have read."""
     output, known = tx.output, tracing.notes(tx, Knowledge)
     if not known.reads:
         return
-    if any(_is_bet_on(tx, root) and _slices.is_written(root) for root in _slices.roots(list(known.nodes))):
+    if any(
+        _is_bet_on(tx, root) and _slices.is_written(output, root) for root in _slices.roots(list(known.nodes))
+    ):
         variables.decline(COUNTS)
     checks: list[tuple[Reading, str]] = []
     due = collections.defaultdict(list)
     for last, node, reading, answer in known.reads:
         due[last].append((node, reading, answer))
     copies: dict[Node, Node] = {}
-
-    def expect(index: int, value: Any) -> None:
-        reading, expected = checks[index]
-        if repr(reading(value)) != expected:  # By text, so that NaN equals itself and -0.0 differs from 0.0.
-            raise _Miss
+    tests: list[Node] = []
 
     def after(node: Node, copy: Node) -> None:
         copies[node] = copy
         for source, reading, answer in due[node]:
-            copy.graph.call_function(expect, (len(checks), copies[source]))
+            tests.append(copy.graph.call_function(expect, (None, len(checks), copies[source])))
             checks.append((reading, repr(answer)))
 
     piece = Slice.of(output, [node for node in output.graph.nodes if node in known.nodes], after)
     piece.graph.output(None)
-    program = torch.fx.GraphModule(piece.holder, piece.graph).forward
+    with piece.graph.inserting_before(next(node for node in piece.graph.nodes if node.op != "placeholder")):
+        readings = piece.graph.placeholder("readings")
+    for test in tests:
+        test.update_arg(0, readings)
+    code, wrapped = piece.graph.python_code("self"), [given.pass_arg_as_tensor for given in piece.inputs]
+    attributes = piece.holder if piece.graph.find_nodes(op="get_attr") else None
+    holds = Check(code.src, code.globals, attributes, checks, wrapped)
 
-    wrapped = [argument.pass_arg_as_tensor for argument in piece.inputs]
-    names = [guards.name_of(argument.source) for argument in piece.inputs]
-    places = [str(place) for place in known.places]
-
-    def holds(*inputs: Any) -> bool:
-        try:
-            with _slices.aside():
-                program(*(_as_tensor(v) if wrap else v for v, wrap in zip(inputs, wrapped, strict=True)))
-        except Exception:  # Whatever else went wrong, a new trace will meet it and report it.
-            return False
-        return True
+    sources, places = [given.source for given in piece.inputs], [str(place) for place in known.places]
+    text = f"the tensor values read at {', '.join(places)} are unchanged"
 
     def VALUES_MATCH(builder: Any, _: Any) -> None:
-        text = f"the tensor values read at {', '.join(places)} are unchanged"
-        guards.add_last_check(builder, holds, names, text)
+        guards.add_last_check(builder, holds, list(map(guards.name_of, sources)), text)
 
     variables.keep_in_process(tx)
-    guards.custom(variables.module_source(tx, __name__), VALUES_MATCH)
+    guard = guards.custom(variables.module_source(tx, __name__), VALUES_MATCH)
+    claims.insist(tx, guard, holds, sources, text, ", ".join(places))
     _variants.note(output.root_tx.f_code, places)
-
-
-def _as_tensor(value: Any) -> torch.Tensor:
-    """A Python number as Dynamo hands it to the graph."""
-    return torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)
