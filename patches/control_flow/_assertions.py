@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from dynamo_polyfills.hooks import texts
+from dynamo_polyfills.hooks import texts, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._graph import call
@@ -23,6 +23,11 @@ def _outline(value: Variable) -> str:
 
 
 def unless(tx: Tracer, fails: Predicate, text: str) -> None:
+    if variables.is_called_from("torch.onnx"):
+        variables.decline(
+            "ONNX has no operator that raises, so this data-dependent `raise` or `assert` would vanish. "
+            "Return a flag instead, or skip the check if `torch.onnx.is_in_onnx_export()`."
+        )
     holds = fails.negated()
     if holds.symbolic is not None:
         call(tx, torch._check, holds.symbolic)

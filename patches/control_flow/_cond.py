@@ -14,9 +14,10 @@ from dynamo_polyfills.patch import Undo
 
 from . import _markers, _session
 from ._branch import branch
-from ._predicate import predicate
+from ._graph import to_tensor
+from ._predicate import Predicate, predicate
 from ._region import VALUE
-from ._symbols import is_dynamic
+from ._symbols import CPU, is_dynamic, known
 
 
 def changes() -> Iterator[Undo]:
@@ -29,6 +30,16 @@ def _call(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
     return _cond(tx, *positional, **keywords)
 
 
+def _test(tx: Tracer, pred: Variable) -> Predicate | bool:
+    """Stock keeps both arms for a condition on sizes, and so does this."""
+    if not isinstance(pred, kinds.SymNodeVariable):
+        return predicate(tx, pred) if is_dynamic(pred) else _markers.truth(tx, pred).value
+    if variables.is_export(tx) and (not is_dynamic(pred) or known(pred.sym_num != 0) is not None):
+        # Tracing takes a size for at least 2, but an exported program is also run on sizes 0 and 1.
+        return predicate(tx, to_tensor(tx, pred, CPU))
+    return predicate(tx, pred)
+
+
 def _cond(
     tx: Tracer, pred: Variable, true_fn: Variable, false_fn: Variable, operands: Any = None
 ) -> Variable:
@@ -38,9 +49,7 @@ def _cond(
     given = variables.build(tx, list).call_function(tx, [operands] if operands else [], {})
     VALUE.write(tx, kinds.TupleVariable(list(given.items)))
     pred = pred.realize()
-    # Stock keeps both arms for a condition on sizes, and so does this.
-    is_open = is_dynamic(pred) or isinstance(pred, kinds.SymNodeVariable)
-    test = predicate(tx, pred) if is_open else _markers.truth(tx, pred).value
+    test = _test(tx, pred)
     if isinstance(test, bool):
         arm(true_fn if test else false_fn)
     else:

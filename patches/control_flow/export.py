@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -16,16 +15,19 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import objects, retry
-from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.hooks import frames, retry
+from dynamo_polyfills.hooks.attributes import combine, wrap
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_exports
+
+from ._rewind import Snapshot
 
 _CURABLE = (
     "GuardOnDataDependentSymNode",
     "DataDependentOutputException",
     "UncapturedHigherOrderOpError",
     "trace a dynamo-optimized function",
+    "NeedsThePackage",
 )
 _ABOUT_COND = (
     "One of torch.cond branch",
@@ -40,7 +42,7 @@ def _export(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.get("strict", True):
         return stock(*args, **kwargs)
     model = args[0] if args else kwargs["mod"]
-    before = _attributes(model)
+    snapshot = Snapshot(model)
     try:
         return stock(*args, **kwargs)
     except Exception as error:
@@ -48,9 +50,13 @@ def _export(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
             raise
         failure = error
     vars(failure)["is_retried"] = True  # One entry point of export calls the other.
+    from ._retrace import changes
+
     try:
-        with _as_it_was(model, before), _without_python_effects():
+        with snapshot.rewound(), contextlib.ExitStack() as undos:
+            undos.callback(combine(changes(model, snapshot)))
             program = stock(*args, **{**kwargs, "strict": True})
+        _require_real_constants(program, model)
     except Exception as error:
         retry.annotate(
             failure, f"dynamo-polyfills: Retried by tracing with Dynamo. That stopped with:\n{error}"
@@ -63,15 +69,30 @@ def _export(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
     raise failure
 
 
+def _require_real_constants(program: Any, model: torch.nn.Module) -> None:
+    """Dynamo's export keeps only the shape of a NumPy array."""
+    is_fake = torch._subclasses.fake_tensor.is_fake
+    held = [value for module in model.modules() for value in (*vars(module).values(), *module.buffers(False))]
+    if not any(isinstance(value, torch.Tensor) and is_fake(value) for value in held):
+        for name, value in program.constants.items():
+            if isinstance(value, torch.Tensor) and is_fake(value):
+                raise RuntimeError(f"the program would have no data for `{name}`. Make it a buffer.")
+
+
 def _without_leaks(export: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A failed export leaves its own hook behind, on every module in the process."""
     hooks = torch.nn.modules.module._global_buffer_registration_hooks
-    before = [(hooks, hooks.copy())]
+    before = set(hooks)
     try:
         return export(*args, **kwargs)
     except Exception:
-        _restore(before)
+        for key in [key for key, hook in hooks.items() if key not in before and _is_torchs(hook)]:
+            del hooks[key]
         raise
+
+
+def _is_torchs(hook: Any) -> bool:
+    return frames.is_library(getattr(hook, "__module__", None))
 
 
 def _hold_back_the_partial_graph(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -89,47 +110,6 @@ def _is_curable(error: Exception) -> bool:
     return "is_retried" not in vars(error) and any(
         p in text for p in (*_CURABLE, *_ABOUT_COND) for text in texts
     )
-
-
-def _attributes(model: torch.nn.Module) -> list[tuple[Any, Any]]:
-    """Each module's attributes, and the lists and dicts that it or its forward holds, beside a copy."""
-    tables = [vars(module) for module in model.modules()]
-    tables += [value for table in tables for value in table.values() if type(value) in (list, dict)]
-    forwards = {inspect.unwrap(type(module).forward) for module in model.modules()}
-    tables += [item for item in objects.reach(forwards, depth=3) if type(item) in (list, dict)]
-    return [(table, table.copy()) for table in tables]
-
-
-def _restore(saved: list[tuple[Any, Any]]) -> None:
-    for table, content in saved:
-        if _identities(table) == _identities(content):
-            continue  # Other threads may be reading it.
-        table.clear()
-        (table.extend if isinstance(table, list) else table.update)(content)
-
-
-def _identities(table: Any) -> list[int]:
-    return [*map(id, table), *map(id, table.values() if isinstance(table, dict) else ())]
-
-
-@contextlib.contextmanager
-def _as_it_was(model: torch.nn.Module, before: list[tuple[Any, Any]]) -> Iterator[None]:
-    """The second trace must not see what the first one has counted or cached."""
-    after = [(table, table.copy()) for table, _ in before]
-    _restore(before)
-    try:
-        yield
-    finally:
-        _restore(after)
-
-
-@contextlib.contextmanager
-def _without_python_effects() -> Iterator[None]:
-    undo = wrap(torch._dynamo.side_effects.SideEffects, "codegen_update_mutated", lambda *_: None)
-    try:
-        yield
-    finally:
-        undo()
 
 
 def apply() -> Iterator[Undo]:

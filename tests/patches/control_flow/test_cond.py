@@ -132,3 +132,29 @@ def test_an_error_names_its_cause():
             UP
         )
     assert "Scroll up" not in str(caught.value)
+
+
+@pytest.mark.torch("2.8-2.16")
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda image: image.numel() > 0,
+        lambda image: image.shape[0] == 1,
+        pytest.param(
+            lambda image: (image.shape[0] > 0) | (image.long().sum().item() > 9), marks=pytest.mark.slow
+        ),
+        pytest.param(lambda image: image.shape[0] == 0, marks=pytest.mark.slow),
+        pytest.param(lambda image: image.shape[0] * 2 >= 4, marks=pytest.mark.slow),
+    ],
+)
+def test_an_exported_condition_on_a_size_holds_for_0_and_1(condition, strict):
+    class Model(torch.nn.Module):
+        def forward(self, x, image):
+            return torch.cond(condition(image), lambda x: x + 100, lambda x: x, (x,))
+
+    shapes = (None, {0: torch.export.Dim("pixels")})
+    program = torch.export.export(Model(), (UP, torch.ones(3)), dynamic_shapes=shapes, strict=strict)
+    for exported in (program.module(), program.run_decompositions().module()):
+        for image in map(torch.ones, range(4)):
+            assert_same(exported(UP, image), UP + 100 if condition(image) else UP)

@@ -1,14 +1,17 @@
 """Strict and non-strict export of branches, loops and checks."""
 
+import functools
 import os
 import subprocess
 import sys
 import threading
+import types
 
 import pytest
 import torch
 from torch import nn
 
+from dynamo_polyfills.hooks import operators
 from dynamo_polyfills.probing import assert_exports, assert_same
 
 pytestmark = pytest.mark.torch("2.6-2.16")
@@ -158,3 +161,46 @@ def test_a_saved_program_runs_without_this_package(tmp_path):
     subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, env={**os.environ, "DYNAMO_POLYFILLS": "0"}, check=True
     )
+
+
+def test_a_raise_inside_cond_is_a_stock_assertion():
+    def program(x, n):
+        return torch.cond(n > 0, lambda x: checked(x, n), lambda x: x - 1, (x,))
+
+    exported = torch.export.export(Model(program), CALLS[0], strict=False)
+    assert not [target for target in targets(exported) if "polyfills" in target]
+    assert_same(exported.module()(*CALLS[1]), CALLS[1][0] - 1)
+    with pytest.raises(RuntimeError, match="fell to"):
+        exported.module()(CALLS[1][0], CALLS[0][1])
+
+
+@functools.cache
+def an_operator_of_ours():
+    return operators.define("doubled(Tensor x) -> Tensor", lambda x: x * 2, torch.empty_like, pure=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_no_operator_of_ours_gets_into_a_program(strict):
+    operator = an_operator_of_ours()
+    with pytest.raises(Exception, match="cannot hold dynamo_polyfills.doubled"):
+        torch.export.export(Model(lambda x, n: operator(x)), CALLS[0], strict=strict)
+
+
+def bounded_by_a_raise(x, n):
+    turns = torch.zeros(())
+    while x.abs().max() > 0.5:
+        x, turns = x / 2, turns + 1
+        if turns > 10:
+            raise RuntimeError("no convergence")
+    return x
+
+
+@pytest.mark.parametrize("program", [checked, bounded_by_a_raise])
+def test_a_raise_is_declined_for_onnx(program):
+    """The exporter needs packages that may be absent, so a function of its module stands in for it."""
+
+    def exporter(export, *args):
+        return export(*args, strict=False)
+
+    with pytest.raises(Exception, match="ONNX has no operator that raises"):
+        types.FunctionType(exporter.__code__, vars(torch.onnx))(torch.export.export, Model(program), CALLS[0])
