@@ -137,7 +137,8 @@ def _check_assertions(tx: Tracer) -> None:
 def _plan_gradients(
     tx: Tracer, results: list[Variable], epilogue: Epilogue, conditions: dict[Condition, int]
 ) -> None:
-    if not ledger(tx).links:
+    operands = (arrival for node, arrival in notes(tx).arrivals.items() if node.graph is not tx.output.graph)
+    if not (ledger(tx).links or any(arrival.requires_grad for arrival in operands)):
         return
     flow, nodes = Flow(tx, tx.output.root_tracer), [result.as_proxy().node for result in results]
     # A write to a leaf was made under `no_grad`, and leaves no history behind.

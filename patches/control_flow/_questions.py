@@ -48,6 +48,7 @@ _ABOUT_LAYOUT = ("dim_order", "is_contiguous", "storage_offset", "stride")
 
 def hooks() -> Iterator[Undo]:
     yield instructions.handle(["IS_OP"], _is_instruction)
+    yield instructions.handle(["LOAD_ATTR"], _class_instruction)
     yield tensors.wrap_attributes(_attribute)
     yield wrap(kinds.TensorVariable, "call_method", _method)
     keys = getattr(kinds, "hashable", None)
@@ -57,6 +58,7 @@ def hooks() -> Iterator[Undo]:
             yield calls.intercept(function, _is_call)
         for asker in (isinstance, type, hasattr):
             yield calls.intercept(asker, _ask_each, lazy=True)
+        yield calls.intercept(getattr, _class_attribute, lazy=True)
         for builtin in (id, hash, setattr, delattr, vars):
             yield calls.intercept(builtin, _about_the_object, lazy=True)
 
@@ -82,15 +84,13 @@ def _refuse(tx: Tracer, value: Variable, question: str) -> NoReturn:
 
 def _attribute(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable:
     tx, name = args
-    if name in _SAME_ATTRIBUTES or callable(getattr(torch.Tensor, name, None)) and name != "__class__":
+    if name in _SAME_ATTRIBUTES or callable(getattr(torch.Tensor, name, None)):
         return stock(*args, **kwargs)
     like, is_joined = fake(tensor), _may_be_another(tx, tensor)
     if not isinstance(like, torch.Tensor):
         return stock(*args, **kwargs)
     if not hasattr(torch.Tensor, name):
         in_doubt = is_joined and any(_has(tx, each, name) for each in _candidates(tx, tensor)[1:])
-    elif name == "__class__":
-        in_doubt = len({each.python_type() for each in _candidates(tx, tensor)}) > 1
     else:
         in_doubt = not _tracking.is_certain(tx, like)
         if name != "requires_grad":
@@ -153,6 +153,21 @@ def _ask_each(asked: calls.Call) -> Variable | None:
     if len({answer.as_python_constant() for answer in answers}) > 1:
         _refuse(tx, args[0], f"the answer of `{asked.function.__name__}`")
     return answers[0]
+
+
+def _class_attribute(asked: calls.Call) -> Variable | None:
+    if _may_be_another(asked.tx, asked.args[0]) and variables.known(asked.args[1]) == "__class__":
+        return variables.build(asked.tx, type).call_function(asked.tx, asked.args[:1], {})
+    return None
+
+
+def _class_instruction(stock: Callable[[], None], tx: Tracer, instruction: Any) -> None:
+    """Later releases answer `__class__` without asking the tensor's variable, or `getattr`."""
+    if instruction.argval == "__class__" and _may_be_another(tx, tx.stack[-1]):
+        noted = notes(tx).candidates[id(_fake(tx.stack[-1]))]
+        variables.build(tx, type).call_function(tx, tx.stack[-1:], {})  # Declines unless they agree.
+        tx.stack[-1] = tx.stack[-1] if noted.may_be_new else noted.older[0]
+    stock()
 
 
 def _is_instruction(stock: Callable[[], None], tx: Tracer, instruction: Any) -> None:
