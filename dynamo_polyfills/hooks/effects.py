@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from ..patch import Undo
-from . import effect_code, objects, recipes, tracing, variables
+from . import effect_code, nodes, objects, recipes, tracing, variables
 from .attributes import shared, wrap
 from .recipes import Recipe, Run
 from .variables import Tracer, Variable
@@ -58,6 +58,8 @@ class Ledger:
     wanted: bool = False
     """Whether a `Later` may need the run, even without effects."""
     arms: int = 0
+    draws: int = 0
+    """How many draws from Python's and NumPy's generators are made before the graph."""
     code: effect_code.Frame | None = None
 
     def load(self, codegen: Any, recipe: Recipe) -> None:
@@ -80,9 +82,23 @@ def nesting(tx: Tracer) -> int:
     return len(tx.output.tracers) - 1
 
 
-def operators(tx: Tracer) -> list[Any]:
-    """The nodes of the outermost graph that do something."""
-    return [node for node in tx.output.root_tracer.graph.nodes if node.op.startswith("call_")]
+def work(tx: Tracer) -> list[Any]:
+    """The nodes so far that may take time or warn. Snapshots, sizes and switches such as `no_grad` do not."""
+    switches = (
+        torch._C._set_grad_enabled,
+        torch.amp.autocast_mode._enter_autocast,
+        torch.amp.autocast_mode._exit_autocast,
+    )
+
+    def is_idle(node: Any) -> bool:
+        value = node.meta.get("example_value")
+        is_size = isinstance(value, torch.Size) or (
+            isinstance(value, torch.types.py_sym_types) and value.node.has_hint()
+        )
+        return is_size or recipes.SNAPSHOT in node.meta or node.target in switches
+
+    every = (node for tracer in tx.output.tracers for node in tracer.graph.nodes)
+    return [node for node in every if node.op.startswith("call_") and not is_idle(node)]
 
 
 def require_place(tx: Tracer, what: str, in_arms: bool = True, repeatable: bool = False) -> None:
@@ -110,9 +126,9 @@ def record(
     if not quiet:
         require_place(tx, what, repeatable=repeatable and is_at_hand(recipe))
     book = ledger(tx)
-    nodes = tx.output.root_tracer.graph.nodes
+    so_far = tx.output.root_tracer.graph.nodes
     early = not (
-        late or nesting(tx) or pending(tx) or any(node.op.startswith("call_") for node in reversed(nodes))
+        late or nesting(tx) or pending(tx) or any(node.op.startswith("call_") for node in reversed(so_far))
     )
     early = early and is_at_hand(recipe)
     book.effects.append(effect := Effect(recipe, early, quiet))
@@ -247,7 +263,7 @@ def record_early(tx: Tracer, recipe: Recipe) -> Effect:
 def updated_inputs(tx: Tracer) -> list[Any]:
     """The real tensors that the graph updates in place."""
     inputs = filter(None, (node.meta.get("grapharg") for node in tx.output.root_tracer.graph.nodes))
-    return [arg.example for arg in inputs if getattr(arg.fake_tensor, "_version", 0)]
+    return [arg.example for arg in inputs if nodes.writes(tx, arg.fake_tensor)]
 
 
 def _check_tensors(tx: Tracer, what: str, passed: tuple[Any, ...]) -> None:
@@ -309,6 +325,7 @@ def install() -> Iterator[Undo]:
         finally:
             tx.stack.pop()
 
+    yield nodes.install()
     yield from protect()
     yield wrap(dynamo.variables.misc.StringFormatVariable, "__init__", recipes.note_format)
     yield wrap(dynamo.symbolic_convert.InstructionTranslator, "run", run)

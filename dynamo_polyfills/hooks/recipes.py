@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import guards, objects, tracing, variables
+from . import guards, nodes, objects, tracing, variables
 from .variables import Tracer, Variable
 
 Run = dict[Any, Any]
@@ -81,7 +81,9 @@ def snapshot(tx: Tracer, variable: Variable) -> Recipe:
     if isinstance(variable, (kinds.SymNodeVariable, kinds.UnspecializedPythonVariable)):
         return operand(variable)
     if isinstance(variable, kinds.NumpyNdarrayVariable):
-        return call(torch.Tensor.numpy, operand(variables.emit(tx, torch.clone, [variable])))
+        copied = variables.emit(tx, torch.clone, [variable])
+        copied.as_proxy().node.meta[SNAPSHOT] = True
+        return call(torch.Tensor.numpy, operand(copied))
     if isinstance(variable, kinds.TensorVariable):
         return _tensor(tx, variable)
     if isinstance(variable, kinds.misc.StringFormatVariable):
@@ -126,7 +128,7 @@ def note_format(stock: Any, text: Variable, args: Any, kwargs: Any) -> None:
     tx = tracing.current()
     if tx is not None and any(map(_is_tensor, fields)):
         then = {
-            id(field): (field.clone(), variables.example(field)._version)
+            id(field): (field.clone(), nodes.writes(tx, variables.example(field)))
             for field in fields
             if _is_tensor(field)
         }
@@ -143,7 +145,7 @@ def _formatted(tx: Tracer, text: Variable) -> Recipe:
 
     def as_then(field: Variable) -> Recipe:
         old, version = then.get(id(field.unwrap()), (None, 0))
-        if old is None or variables.example(old)._version == version:
+        if old is None or nodes.writes(tx, variables.example(old)) == version:
             return snapshot(tx, field)
         if last.graph is not tx.output.graph:
             variables.decline(
@@ -252,7 +254,7 @@ def _tensor(tx: Tracer, variable: Variable) -> Recipe:
     if (
         variable.source is not None
         and isinstance(real := _input(tx, variable), torch.Tensor)
-        and not example._version
+        and not nodes.writes(tx, example)
     ):
         producer = real.grad_fn and type(real.grad_fn).__name__
     is_parameter = variable.python_type() is torch.nn.Parameter

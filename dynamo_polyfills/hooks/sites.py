@@ -41,9 +41,19 @@ def caller(tx: Tracer, function: Callable[..., Any], depth: int = 1) -> Callable
     return call if traced else function
 
 
+def frame(tx: Tracer) -> types.FrameType:
+    """For a traceback: a frame that never runs, with the name and source positions of the traced one."""
+    fields = {name: getattr(tx.f_code, name) for name in ("co_filename", "co_firstlineno", "co_linetable")}
+    code = (lambda: (yield)).__code__.replace(co_name=_name(tx.f_code), **fields)
+    return types.FunctionType(code, tx.f_globals)().gi_frame
+
+
+def _name(code: types.CodeType) -> str:
+    return re.sub(r"^(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+$", r"\1", code.co_name)
+
+
 def _site(code: types.CodeType, lineno: int, scope: dict[str, Any]) -> Site:
-    name = re.sub(r"^(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+$", r"\1", code.co_name)
-    placed = _STAND_IN.replace(co_filename=code.co_filename, co_name=name, co_firstlineno=lineno)
+    placed = _STAND_IN.replace(co_filename=code.co_filename, co_name=_name(code), co_firstlineno=lineno)
     return types.FunctionType(placed, scope)
 
 

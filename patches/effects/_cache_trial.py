@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from dynamo_polyfills.hooks import effects, objects
+from dynamo_polyfills.hooks import effects, nodes, objects, tensors
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 
@@ -27,12 +27,8 @@ class Trial:
 
 def attempt(tx: Tracer, body: Callable[[], Variable], may_fail: bool) -> Trial:
     book, output = effects.ledger(tx), tx.output
-    nodes, draws, locks = len(output.graph.nodes), len(output.random_calls), len(book.locks)
-    seen, before, updated = (
-        set(output.side_effects.id_to_variable),
-        _writes(tx),
-        len(effects.updated_inputs(tx)),
-    )
+    start, draws, locks = len(output.graph.nodes), len(output.random_calls), len(book.locks)
+    seen, before = set(output.side_effects.id_to_variable), _writes(tx)
     guards = list(output.guards)
     result = None
     arms, book.arms = book.arms, effects.nesting(tx)
@@ -48,9 +44,9 @@ def attempt(tx: Tracer, body: Callable[[], Variable], may_fail: bool) -> Trial:
     loud = any(not effect.quiet for effect in found)
     writes = [place for place, value in _writes(tx).items() if before.get(place) != value]
     graph = list(output.graph.nodes)
-    is_random = len(output.random_calls) > draws or any(map(_is_random, graph[nodes:]))
+    is_random = len(output.random_calls) > draws or bool(nodes.behaviour(tx, *graph[start:]).draws)
     overtakes = ""
-    if is_random and (draws or any(map(_is_random, graph[:nodes]))):
+    if is_random and (draws or nodes.behaviour(tx, *graph[:start]).draws):
         overtakes = "the random draws"
     elif loud and any(not effect.quiet for effect in book.effects):
         overtakes = "the side effects"
@@ -58,7 +54,9 @@ def attempt(tx: Tracer, body: Callable[[], Variable], may_fail: bool) -> Trial:
         key in seen and (not name or any(name in guard.name for guard in guards)) for key, name in writes
     ):
         overtakes = "a read of what it changes"
-    impure = is_random or bool(writes) or len(effects.updated_inputs(tx)) > updated or len(book.locks) > locks
+    inputs = nodes.storages([node.meta["example_value"] for node in tensors.graph_inputs(tx)])
+    updates = nodes.behaviour(tx, *graph[start:]).writes & inputs
+    impure = is_random or bool(writes or updates) or len(book.locks) > locks
     return Trial(result, loud, impure, overtakes)
 
 
@@ -72,26 +70,6 @@ def _writes(tx: Tracer) -> dict[tuple[int, str], Any]:
             items = getattr(variable, "items", ())
             marks[key, ""] = list(map(id, items.values() if isinstance(items, dict) else items))
     return marks
-
-
-def _is_random(node: Any) -> bool:
-    if not node.op.startswith("call_"):
-        return False
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    packet = (
-        getattr(torch.ops.aten, name.partition(".")[0], None) if name.isidentifier() or "." in name else None
-    )
-    overloads = (
-        getattr(packet, "overloads", None) if isinstance(packet, torch._ops.OpOverloadPacket) else None
-    )
-    tagged = overloads and any(
-        torch.Tag.nondeterministic_seeded in _tags(packet, each) for each in overloads()
-    )
-    return bool(tagged) or getattr(node.target, "__module__", None) == "torch.nn.init"
-
-
-def _tags(packet: Any, overload: str) -> Any:
-    return getattr(getattr(packet, overload, None), "tags", ())
 
 
 def is_immutable(variable: Variable) -> bool:

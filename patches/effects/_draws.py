@@ -172,6 +172,7 @@ class Generator:
     def _record(self, function: Callable[..., Any], *more: recipes.Recipe) -> effects.Effect:
         if effects.ledger(self.tx).arms:
             variables.decline("a draw inside a branch would be made on both paths. Draw before the branch.")
+        effects.ledger(self.tx).draws += 1
         return effects.record_early(self.tx, recipes.call(function, recipes.operand(self.variable), *more))
 
 

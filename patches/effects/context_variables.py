@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, effects, guards, methods, objects, recipes, variables
+from dynamo_polyfills.hooks import calls, effects, guards, methods, nodes, objects, recipes, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
@@ -104,7 +104,7 @@ def _set(call: calls.Call) -> Variable | None:
     tx, state = call.tx, _state(call)
     effect = _change(tx, state, "set", recipes.operand(call.args[1]))
     token = effects.later(tx, effect.result(), contextvars.Token)
-    start = len(effects.operators(tx))
+    start = len(_calls(tx))
     state.tokens[id(token)] = token, state.value, effect, start
     state.value = call.args[1]
     effects.ledger(tx).checks.append(lambda: _check_unseen(tx, start) if id(token) in state.tokens else None)
@@ -118,7 +118,7 @@ def _reset(call: calls.Call) -> Variable | None:
             "this token comes from outside the compiled call. Reset the variable where it is set."
         )
     token, state.value, effect, start = state.tokens.pop(id(call.args[1].unwrap()))
-    effects.ledger(tx).checks.append(functools.partial(_check_unseen, tx, start, len(effects.operators(tx))))
+    effects.ledger(tx).checks.append(functools.partial(_check_unseen, tx, start, len(_calls(tx))))
     if not effects.nesting(tx) and effects.cancel(tx, effect):
         token.recipe = recipes.call(_spent_token, recipes.fixed(state.reader.variable))
     else:
@@ -131,15 +131,15 @@ def _spent_token(variable: contextvars.ContextVar[Any]) -> contextvars.Token[Any
     return token
 
 
+def _calls(tx: Tracer) -> list[Any]:
+    return [node for node in tx.output.root_tracer.graph.nodes if node.op.startswith("call_")]
+
+
 def _check_unseen(tx: Tracer, start: int, stop: int | None = None) -> None:
     """The graph runs before the variable is really set."""
-    for node in effects.operators(tx)[start:stop]:
-        name = getattr(node.target, "_qualified_op_name", None) or getattr(node.target, "_name", None)
-        if (
-            isinstance(name, str)
-            and "::" in name
-            and not name.startswith(("aten::", "prims::", "dynamo_polyfills::"))
-        ):
+    for node in _calls(tx)[start:stop]:
+        name = nodes.behaviour(tx, node).opaque
+        if name.rpartition(".")[0] and not name.startswith(("aten.", "prims.", "dynamo_polyfills.")):
             variables.decline(
                 f"{name} could not see the context variable set around it. Set it before the call."
             )

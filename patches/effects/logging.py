@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -24,9 +25,10 @@ from dynamo_polyfills.hooks import (
     queries,
     recipes,
     sites,
+    tracing,
     variables,
 )
-from dynamo_polyfills.hooks.attributes import assign
+from dynamo_polyfills.hooks.attributes import assign, wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
@@ -67,8 +69,10 @@ def _emit(name: str, is_method: bool, call: calls.Call) -> Variable | None:
     depth = known(call, -1, "stacklevel", 1)
     function = sites.caller(tx, call.function, depth if type(depth) is int else 16)
     kwargs = {key: recipes.snapshot(tx, arg) for key, arg in call.kwargs.items()}
-    if known(call, -1, "exc_info", name == "exception") is True and (handled := _handled(tx)):
-        kwargs["exc_info"] = handled
+    if known(call, -1, "stack_info", False):
+        variables.decline("the stack of a compiled call is not eager mode's. Log without stack_info.")
+    if (error := _logged_error(call, name)) is not None:
+        kwargs["exc_info"] = _with_traceback(tx, error)
     args = [recipes.snapshot(tx, arg) for arg in call.args]
     effects.record(tx, "logging", recipes.call(function, *args, **kwargs))
     effects.keep_apart(tx, "a log handler", _handlers(logger))
@@ -100,23 +104,51 @@ def _answer(tx: Tracer, logger: Variable, method: str, *args: Any) -> Any:
     return answer
 
 
-def _handled(tx: Tracer) -> recipes.Recipe | None:
-    """The exception of the enclosing `except` block. Its traceback ends at the line that logs it."""
-    if not len(tx.exn_vt_stack):
+def _logged_error(call: calls.Call, name: str) -> Variable | None:
+    """The exception whose traceback the record gets, if it was raised in this trace."""
+    given = call.kwargs.get("exc_info")
+    if given is not None and issubclass(recipes.kind_of(given), BaseException):
+        return given.realize() if tracing.notes(call.tx, _Raises) else None
+    if not len(call.tx.exn_vt_stack):
         return None
-    throw = sites.caller(tx, (_ for _ in ()).throw)
+    if given is not None and recipes.kind_of(given) is tuple:
+        variables.decline("exc_info is a tuple, whose traceback the trace lacks. Pass the exception.")
+    return call.tx.exn_vt_stack[-1] if known(call, -1, "exc_info", name == "exception") else None
 
-    def raised(error: BaseException) -> BaseException:
-        try:
-            throw(error)
-        except BaseException:
-            last = error.__traceback__
-            while last and last.tb_next and last.tb_next.tb_frame.f_code.co_name != "<genexpr>":
-                last = last.tb_next
-            error.__traceback__ = last and types.TracebackType(None, last.tb_frame, -1, last.tb_lineno)
-        return error
 
-    return recipes.call(raised, recipes.snapshot(tx, tx.exn_vt_stack[-1]))
+class _Raises(list[tuple[Tracer, Any]]):
+    """Each frame and instruction that an exception has passed in this trace."""
+
+
+def _note_raise(stock: Any, tx: Tracer, args: Any, kwargs: Any) -> Any:
+    tracing.notes(tx, _Raises).append((tx, tx.current_instruction))
+    return stock(*args, **kwargs)
+
+
+def _with_traceback(tx: Tracer, error: Variable) -> recipes.Recipe:
+    """A call may hide frames from the trace, so the frame itself must have raised, and only once."""
+    passed = [(frame, step) for frame, step in tracing.notes(tx, _Raises) if frame in tracing.stack(tx)]
+    step = passed[0][1] if len(passed) == 1 else None
+    is_plain = step and (step.opname, step.arg) == ("RAISE_VARARGS", 1)
+    if not is_plain or error.source is not None or _came_from_inside(tx, passed[0]):
+        variables.decline(
+            "the trace does not know the whole traceback of this exception. Log its text, without exc_info."
+        )
+    frame, offset = sites.frame(passed[0][0]), passed[0][1].offset
+    line = next(number for _, end, number in frame.f_code.co_lines() if offset < end) or 0
+
+    def raised(exception: BaseException) -> BaseException:
+        exception.__context__ = sys.exc_info()[1]
+        return exception.with_traceback(types.TracebackType(None, frame, offset, line))
+
+    return recipes.call(raised, recipes.snapshot(tx, error))
+
+
+def _came_from_inside(tx: Tracer, passed: tuple[Tracer, Any]) -> bool:
+    """Whether a callee has raised earlier, and so may have handed over an exception with a traceback."""
+    every = tracing.notes(tx, _Raises)
+    earlier = every[: every.index(passed)]
+    return bool(earlier) and passed[0] in tracing.stack(earlier[-1][0])
 
 
 def _handlers(logger: Any) -> Iterator[Any]:
@@ -190,6 +222,7 @@ def _attribute(tx: Tracer, owner: Variable, name: str, stock: Callable[[], Varia
 
 def apply() -> Iterator[Undo]:
     yield effects.install()
+    yield wrap(torch._dynamo.symbolic_convert.InstructionTranslatorBase, "exception_handler", _note_raise)
     yield methods.attributes(logging.Logger, _attribute)
     if "python_type" not in vars(kind := torch._dynamo.variables.misc.LoggingLoggerVariable):
         yield assign(kind, "python_type", lambda logger: type(logger.value))  # `super()` asks for it.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import boundary, fixes, retry, variables
+from dynamo_polyfills.hooks import boundary, effects, fixes, retry, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -36,6 +36,7 @@ def _call(stock: Any, function: Variable, args: Any, kwargs: Any) -> Variable:
     if name in _NOT_DRAWS or isinstance(function.value, type):
         variables.decline(f"np.random.{name} is not traced. Call it before the compiled code.")
     boundary.require_top_level(tx, f"np.random.{name}")
+    effects.ledger(tx).draws += 1
     return _draw(tx, name, [*map(_known, given)], {key: _known(arg) for key, arg in named.items()})
 
 

@@ -6,6 +6,7 @@ Dynamo's own four functions are, and a draw among tensors selects in the graph.
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import operator
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, effects, methods, objects, recipes, tracing, variables
+from dynamo_polyfills.hooks import calls, effects, methods, nodes, objects, recipes, tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -32,6 +33,18 @@ _OPERATORS = [
     for prefix in ("", "i")
 ]
 _POPULATION = {"choice": "seq", "choices": "population", "sample": "population", "shuffle": "x"}
+_SEQUENCES = (list, tuple, range, str, bytes, collections.deque, torch.Size)
+_INDEXED = (torch.Tensor, torch.nn.ModuleList, torch.nn.Sequential)
+"""`choice` and `choices` take these too, but `sample` raises."""
+
+
+def _is_sequence(kind: type) -> bool:
+    """Whether `population[i]` is known to be the i-th member that a loop gives, which in a dict it is not."""
+    reads = ("__getitem__", "__iter__", "__len__")
+    return any(
+        issubclass(kind, base) and all(getattr(kind, name) is getattr(base, name) for name in reads)
+        for base in _SEQUENCES
+    )
 
 
 def _number(generator: Generator, call: calls.Call) -> Variable:
@@ -50,6 +63,8 @@ def _select(generator: Generator, call: calls.Call) -> Variable:
     kind = recipes.kind_of(population)
     if name == "shuffle" and kind is not list:
         variables.decline("only a list is shuffled in a trace. For a tensor, use torch.randperm.")
+    if not _is_sequence(kind) and not (name.startswith("choice") and kind in _INDEXED):
+        variables.decline(f"random.{name} is not traced on a {kind.__name__}. Pass a list of its members.")
     if kind is range:
         members = range(
             *(
@@ -123,15 +138,16 @@ def _row(stacked: torch.Tensor, index: Any) -> torch.Tensor:
 
 
 def _forbid_updates(generator: Generator, tensors: list[Variable]) -> None:
-    versions = [(example, example._version) for example in map(variables.example, tensors)]
+    tx = generator.tx
+    before = [(example, nodes.writes(tx, example)) for example in map(variables.example, tensors)]
 
     def check() -> None:
-        if any(example._version != version for example, version in versions):
+        if any(nodes.writes(tx, example) != count for example, count in before):
             variables.decline(
                 "a tensor drawn at random is a copy, and one of the two is updated in place. Clone it."
             )
 
-    effects.ledger(generator.tx).checks.append(check)
+    effects.ledger(tx).checks.append(check)
 
 
 def _method(call: calls.Call) -> Variable | None:

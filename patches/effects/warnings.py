@@ -32,6 +32,10 @@ class _Scope:
     is_recorded: bool = False
     opening: list[effects.Effect] = field(default_factory=list)
     """The effects that only set up this block."""
+    is_early: bool = False
+    """Whether one of its filters precedes every operator, so that the graph may have to run inside it."""
+    end: int | None = None
+    """How many operators there were when the block ended."""
 
 
 def _scopes(tx: Tracer) -> list[_Scope]:
@@ -108,6 +112,8 @@ def _filter(call: calls.Call) -> Variable | None:
     tx = call.tx
     if variables.is_export(tx) or (given := call.constants()) is None:
         return None
+    if not tracing.forbids_breaks(tx):
+        effects.require_place(tx, "changing the warning filters")
     args, kwargs = given
     scope = _scopes(tx)[-1]
     with warnings.catch_warnings():
@@ -123,7 +129,32 @@ def _filter(call: calls.Call) -> Variable | None:
         )  # Dynamo has really entered the block, and operators warn while traced.
     change = recipes.of_call(tx, call.function, call.args, call.kwargs)
     scope.opening.append(_record(tx, change, len(_scopes(tx)) > 1))
+    _reach_operators(tx, scope)
     return variables.constant(None)
+
+
+def _reach_operators(tx: Tracer, scope: _Scope) -> None:
+    """Operators warn while the graph runs, so a filter reaches all of them or none."""
+    start, raises = len(effects.work(tx)), scope.filters[0][0] == "error"
+    opening = [effect for each in _scopes(tx) for effect in each.opening]
+    is_first = not start and not effects.nesting(tx) and set(effects.pending(tx)) <= set(opening)
+    scope.is_early |= is_first
+
+    def check() -> None:
+        total = len(effects.work(tx))
+        end = total if scope.end is None else scope.end
+        if end == start:
+            return
+        if is_first and end == total and (scope.end is not None or scope is _scopes(tx)[0]):
+            for effect in opening:
+                effect.early = True
+        elif raises or not tracing.forbids_breaks(tx):
+            variables.decline(
+                "this warning filter would have to reach some operators of the graph and not others. "
+                "Set it around the compiled call."
+            )
+
+    effects.ledger(tx).checks.append(check)
 
 
 def _record(tx: Tracer, recipe: recipes.Recipe, is_local: bool) -> effects.Effect:
@@ -155,8 +186,11 @@ def _enter(stock: Any, block: Variable, args: Any, kwargs: Any) -> Variable:
 
 def _exit(stock: Any, block: Variable, args: Any, kwargs: Any) -> Variable:
     tx = args[0]
-    if len(_scopes(tx)) > 1 and not effects.cancel(tx, *(opening := _scopes(tx).pop().opening)):
-        _record(tx, recipes.call(contextlib.ExitStack.close, opening[0].result()), is_local=True)
+    if len(_scopes(tx)) > 1:
+        scope = _scopes(tx).pop()
+        scope.end = len(effects.work(tx))
+        if (scope.is_early and scope.end) or not effects.cancel(tx, *scope.opening):
+            _record(tx, recipes.call(contextlib.ExitStack.close, scope.opening[0].result()), is_local=True)
     return stock(*args, **kwargs)
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import datetime
 import time
 
@@ -33,7 +34,7 @@ def test_interval_covers_the_work():
         return lambda *args: (moments.append(time.perf_counter()), graph(*args))[1]
 
     def fn(x):
-        x = x.double()
+        x.size(0)
         start = time.perf_counter()
         return x + 1, start, time.perf_counter()
 
@@ -81,6 +82,60 @@ def test_trace_cannot_use_the_time(declines):
     declines("", lambda x: x * time.time(), X)
     declines("", lambda x: x + 1 if time.time() > 0 else x, X)
     declines("", lambda x: x + 1 if time.time() else x, X)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x + 1, time.time(), x + 2, time.time()),
+        lambda x: (time.time(), x + 1, time.time(), x + 2),
+        lambda x: (print(x), time.time(), x + 1, time.time()),
+    ],
+)
+def test_an_interval_never_covers_more(fn, declines):
+    declines("sections", fn, X)
+
+
+def test_sizes_and_switches_are_not_work():
+    def fn(x):
+        with torch.no_grad():
+            rows, start = x.shape[0] + 1, time.time()
+            x = x * rows
+            return x, time.time() - start
+
+    assert torch.compile(fn, fullgraph=True, backend="eager", dynamic=True)(X)[1] >= 0
+
+
+@pytest.mark.torch("2.5-2.8, 2.16")  # In between, stock torch refuses the call.
+def test_the_device_is_waited_for_before_each_reading(monkeypatch):
+    waits = []
+
+    def wait(*device):
+        waits.append(time.perf_counter())
+
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch._C, "_cuda_synchronize", wait, raising=False)
+    monkeypatch.setattr(torch._C, "_accelerator_synchronizeDevice", wait, raising=False)
+    if hasattr(torch, "accelerator"):
+        monkeypatch.setattr(torch.accelerator, "synchronize", wait)
+
+    def fn(x):
+        torch.cuda.synchronize("cuda:0")
+        start = time.perf_counter()
+        x = x + 1
+        torch.cuda.synchronize("cuda:0")
+        return x, start, time.perf_counter()
+
+    def without_waits(graph, inputs):
+        return lambda x: (waits.append("graph"), (x + 1,))[1]
+
+    step = torch.compile(fn, fullgraph=True, backend=without_waits)
+    step(X)
+    waits.clear()
+    _, start, stop = step(X)
+    first, graph, second = waits
+    assert graph == "graph" and first <= start <= second <= stop
 
 
 def test_sections_decline(declines):

@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import logging
 import logging.handlers
+import traceback
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ class Collector(logging.Handler):
         self.lines = []
 
     def emit(self, record):
-        error = record.exc_info and repr(record.exc_info[1])
+        error = record.exc_info and traceback.format_exception(*record.exc_info)
         place = record.pathname, record.lineno, record.funcName
         self.lines.append(
             (record.name, record.levelno, record.getMessage(), place, error, vars(record).get("tag"))
@@ -115,6 +116,33 @@ def test_exception_is_attached():
         return x + 1
 
     logs_alike(fn)
+
+
+def test_exception_is_given():
+    def fn(x):
+        try:
+            raise KeyError("bias")
+        except KeyError as error:
+            LOG.error("falling back", exc_info=error)
+        return x + 1
+
+    logs_alike(fn)
+
+
+def test_a_traceback_through_a_call_is_left_to_eager_mode(declines):
+    def check():
+        raise ValueError("bad option")
+
+    def fn(x):
+        try:
+            check()
+        except ValueError:
+            LOG.exception("falling back")
+        return x + 1
+
+    declines("whole traceback", fn, X)
+    declines("stack_info", lambda x: (x + 1, LOG.error("here", stack_info=True)), X)
+    logs_alike(fn, fullgraph=False)
 
 
 def test_values_are_those_of_the_moment():

@@ -2,6 +2,7 @@ import contextlib
 import io
 import pprint
 import sys
+import types
 
 import pytest
 import torch
@@ -185,3 +186,25 @@ def test_shapes_are_printed_before_an_operator_fails(capsys):
 )
 def test_trace_never_guesses_at_a_result(fn):
     assert_compiles(fn, (X,), fullgraph=False)
+
+
+def test_a_foreach_write_comes_after_the_text(capsys):
+    def fn(x):
+        x = x * 2
+        print(x)
+        text = f"was {x}"
+        torch._foreach_add_([x], 1)
+        print(text, x)
+        return x
+
+    fn(torch.ones(2))
+    want = capsys.readouterr().out
+    torch.compile(fn, fullgraph=True, backend="aot_eager")(torch.ones(2))
+    assert capsys.readouterr().out == want
+
+
+def test_an_object_whose_tensor_a_foreach_writes_declines(declines):
+    state = types.SimpleNamespace(total=torch.ones(2))
+    declines(
+        "in place", lambda x: (x + 1, print(state), torch._foreach_add_([state.total], 1)), torch.ones(2)
+    )

@@ -113,3 +113,39 @@ def test_any_sequence_of_draws(names, seed):
     torch._dynamo.reset()
     programs = [PROGRAMS[name] for name in names]
     draws_alike(lambda x, r: [program(x, r) for program in programs], True, 2, seed, backend="eager")
+
+
+class Backwards(list):
+    def __getitem__(self, index):
+        return list.__getitem__(self, -1 - index)
+
+
+GAINS, BACKWARDS = {0: 10.0, 1: 20.0, 2: 30.0}, Backwards([1.0, 2.0, 3.0])
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: random.choice(GAINS),
+        lambda x: random.choices(GAINS, k=2),
+        lambda x: random.sample(GAINS.keys(), 2),
+        lambda x: random.choice({1, 2}),
+        lambda x: random.choice(BACKWARDS),
+        lambda x: random.sample(x, 2),
+    ],
+)
+def test_only_plain_sequences_are_drawn_from(draw, declines):
+    declines("Pass a list", lambda x: (x + 1, draw(x)), X)
+
+
+def test_draws_from_a_string_and_a_tensor():
+    draws_alike(lambda x, r: (r.choice("ab"), r.choice(x) * 2), own=True, backend="eager")
+
+
+def test_a_foreach_write_to_a_drawn_tensor_declines(declines):
+    def fn(x):
+        pair = [x + 1, x + 2]
+        torch._foreach_add_([random.choice(pair)], 1)
+        return pair
+
+    declines("in place", fn, X)

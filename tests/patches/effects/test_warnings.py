@@ -102,3 +102,34 @@ def test_recording_inside_declines(declines):
         return x + len(caught)
 
     declines("records", fn, X)
+
+
+def quiet_deviation(x):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return x.std()
+
+
+@pytest.mark.parametrize(
+    "fn, whole",
+    [(quiet_deviation, True), (quiet_deviation, False), (lambda x: quiet_deviation(x + 1) * 2, False)],
+)
+def test_a_filter_reaches_the_operators(fn, whole):
+    def scenario(wrap):
+        step = wrap(fn)
+        step(X[:1])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            return step(X[:1]).isnan(), len(caught), warnings.filters[0][0]
+
+    assert_scenario(scenario, fullgraph=whole)
+
+
+def test_an_error_filter_for_a_part_of_the_graph_declines(declines):
+    def fn(x):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", Notice)
+            x = x.std()
+        return x + 1
+
+    declines("some operators", fn, X)
