@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import json
 import threading
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ import torch
 
 from .. import activity
 from ..patch import Undo
-from . import cache_keys, calls, guards, tracing, variables
+from . import cache_keys, calls, effects, guards, nodes, recipes, tracing, variables
 from .attributes import combine, put, shared, wrap
 from .variables import Tracer, Variable
 
@@ -44,7 +45,9 @@ def support(path: str, finish: Finish | None = None) -> Undo:
 
     def create(call: calls.Call) -> Variable | None:
         known = call.constants()
-        return known and _variable(factory.__wrapped__, *known)
+        if scope := known and _variable(factory.__wrapped__, *known):
+            _warn_if_deprecated(call.tx, scope)
+        return scope
 
     def steps() -> Iterator[Undo]:
         yield _machinery()
@@ -57,9 +60,18 @@ def support(path: str, finish: Finish | None = None) -> Undo:
 def manager(spec: str) -> Any:
     """The real context manager. A spec is plain text, which graphs, cache keys and bytecode can all hold."""
     path, args, kwargs = _decode(spec)
-    return _resolve(path)(*args, **kwargs)
+    return contextlib.contextmanager(inspect.unwrap(_resolve(path)))(*args, **kwargs)
 
 
+def _warn_if_deprecated(tx: Tracer, scope: Variable) -> None:
+    """`manager` leaves the warning out. It comes from making the manager as eager mode does, on each call."""
+    path, args, kwargs = _decode(scope.target_values[0])
+    if hasattr(_resolve(path), "__deprecated__") and not variables.is_export(tx):
+        make = recipes.call(functools.partial(_resolve(path), *args, **kwargs))
+        effects.record(tx, path, make, quiet=True)
+
+
+@nodes.only_computes
 def enter_scope(number: int, spec: str) -> None:
     """A graph node. A backend may run part of a graph more than once, so repeats do nothing."""
     opened = vars(_running).setdefault("scopes", {})
@@ -69,6 +81,7 @@ def enter_scope(number: int, spec: str) -> None:
         opened[number] = scope
 
 
+@nodes.only_computes
 def exit_scope(number: int) -> None:
     """A graph node."""
     if scope := vars(_running).get("scopes", {}).pop(number, None):
@@ -140,6 +153,7 @@ def _call_decorated(call: calls.Call) -> Variable | None:
     guards.install(cell("self")[1], "ID_MATCH")
     if (scope := _variable(decorator.func, decorator.args, decorator.kwds)) is None:
         return None
+    _warn_if_deprecated(call.tx, scope)
     scope.enter(call.tx)
     try:
         result = variables.build(call.tx, *cell("func")).call_function(call.tx, call.args, call.kwargs)
@@ -164,6 +178,7 @@ def _compile(wrapped: Any, output: Any, args: Any, kwargs: Any) -> Any:
 
 @shared
 def _machinery() -> Iterator[Undo]:
+    yield effects.install()
     with activity.applying(""):
         yield calls.intercept(manager, _reopen)
         yield calls.intercept(contextlib.ContextDecorator()(print).__code__, _call_decorated, lazy=True)

@@ -18,14 +18,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dynamo_polyfills.hooks import cache_keys, scopes, variables
+from dynamo_polyfills.hooks import cache_keys, operators, schemas, scopes, variables
 from dynamo_polyfills.hooks.variables import Tracer
 
 _MAY_READ_FLAGS = re.compile(r"conv|mm_?$|mv_?$|matmul|linear|einsum|dot$|lstm|gru|rnn|attention|ctc_loss")
 _READS_FLAGS = re.compile(
     r"_?convolution|(add|b|badd|addb)?mm|(add)?mv|dot|_cudnn_(rnn|ctc_loss)|mkldnn_rnn_layer"
 )
-_library = torch.library.Library(cache_keys.NAMESPACE, "FRAGMENT")
 
 
 def pin(tx: Tracer, nodes: list[torch.fx.Node], specs: list[str], module: Any = None) -> None:
@@ -94,7 +93,11 @@ def _pinned_operator(op: Any) -> Any:
     name = "pinned_" + str(op).replace(".", "_")
     signature = str(op._schema).partition("(")[2]
     separator = "" if signature.startswith(")") else ", "
-    _library.define(f"{name}(str flags{separator}{signature}", tags=(torch.Tag.needs_fixed_stride_order,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{cache_keys.NAMESPACE}::{name}", run, lib=_library)
-    return getattr(getattr(torch.ops, cache_keys.NAMESPACE), name).default
+    return operators.define(
+        f"{name}(str flags{separator}{signature}",
+        run,
+        run,
+        pure=schemas.is_pure(op),
+        random=torch.Tag.nondeterministic_seeded in op.tags,
+        capturable=getattr(torch.Tag, "cudagraph_unsafe", None) not in op.tags,
+    )

@@ -6,13 +6,17 @@ the check nor the object enters the graph: with `allow_in_graph` they would bypa
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.backends import cuda
 
-from dynamo_polyfills.hooks import calls, queries, variables
+from dynamo_polyfills import releases
+from dynamo_polyfills.hooks import calls, guards, queries, tensors, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -30,6 +34,9 @@ _CHECKS = (
     (torch._C, "_can_use_mem_efficient_attention"),
     (torch._C, "_can_use_cudnn_attention"),
 )
+_GUESSES = ("guard_or_false", "guard_or_true", "guard_size_oblivious", "statically_known_true")
+"""How torch's check asks about a symbolic size when it would rather have a default than an error."""
+_ALIGNMENT = 16
 
 
 def _stand_in(variable: Variable) -> Any:
@@ -71,11 +78,50 @@ def _receive(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Variable:
     return _record(tx, fields)
 
 
+@contextlib.contextmanager
+def _without_guesses() -> Iterator[None]:
+    """In this block and thread, each question about a size is guarded, or raises if it depends on data."""
+    thread, kind = threading.get_ident(), torch.fx.experimental.sym_node.SymNode
+
+    def ask(stock: Any, node: Any, args: Any, kwargs: Any) -> Any:
+        return (node.guard_bool if threading.get_ident() == thread else stock)(*args, **kwargs)
+
+    with contextlib.ExitStack() as undos:
+        for name in vars(kind).keys() & _GUESSES:
+            undos.callback(wrap(kind, name, ask))
+        yield
+
+
+def _misalignment(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size() % _ALIGNMENT
+
+
+def ALIGNMENT_MATCH(builder: Any, guard: Any, expected: int) -> None:
+    """Builds the guard. It has no closure, so that `aot_compile` can save it."""
+    name = guards.name_of(guard.originating_source)
+    text = f"{name} starts {expected} bytes after a multiple of {_ALIGNMENT}"
+    guards.add_last_check(builder, lambda tensor: _misalignment(tensor) == expected, [name], text)
+
+
+def _guard_offsets(tx: Tracer, params: Any) -> None:
+    """From 2.14 the check may want aligned tensors, and Dynamo does not guard an input's storage offset."""
+    checked = [getattr(params, name) for name in _TENSORS]
+    for node in tensors.graph_inputs(tx):
+        if any(tensors.share_storage(node.meta["example_value"], tensor) for tensor in checked):
+            given = node.meta["grapharg"]
+            guards.custom(
+                given.source, functools.partial(ALIGNMENT_MATCH, expected=_misalignment(given.example))
+            )
+
+
 def _check(call: calls.Call) -> Variable:
-    args, kwargs = map(_stand_in, call.args), {name: _stand_in(arg) for name, arg in call.kwargs.items()}
+    args, kwargs = [*map(_stand_in, call.args)], {name: _stand_in(arg) for name, arg in call.kwargs.items()}
     queries.guard(call.tx, attention_flags)
+    for arg in (*args, *kwargs.values()):
+        if isinstance(arg, cuda.SDPAParams) and releases.current() >= (2, 14):
+            _guard_offsets(call.tx, arg)
     try:
-        with call.tx.fake_mode, torch._dispatch.python.enable_python_dispatcher():
+        with call.tx.fake_mode, torch._dispatch.python.enable_python_dispatcher(), _without_guesses():
             return variables.constant(bool(call.function(*args, **kwargs)))
     except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode:
         variables.decline("the attention check reads a size that depends on tensor values.")

@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from dynamo_polyfills.patches.backends import flags
+from dynamo_polyfills.patches.backends._pinning import _pinned_operator
 from torch.backends import cuda, cudnn, mkldnn
 
+from dynamo_polyfills.hooks.operators import is_pure
 from dynamo_polyfills.probing import assert_compiles, assert_exports, assert_scenario
 
 X = torch.ones(2)
@@ -122,3 +124,15 @@ def test_cudnn_flags_reach_the_kernel(enabled):
 
     used = operators(torch.compile(fn, fullgraph=True), IMAGE.cuda(), WEIGHT.cuda())
     assert ("aten::cudnn_convolution" in used) == enabled
+
+
+def test_a_pinned_operator_is_declared_as_the_one_it_wraps():
+    tags = [
+        getattr(torch.Tag, name)
+        for name in ("nondeterministic_seeded", "cudagraph_unsafe")
+        if hasattr(torch.Tag, name)
+    ]
+    torch.library.define("tests::noise_on_host", "(Tensor x) -> Tensor", tags=tags)
+    noise, product = map(_pinned_operator, (torch.ops.tests.noise_on_host.default, torch.ops.aten.mm.default))
+    assert set(tags) <= set(noise.tags) and not is_pure(noise)
+    assert set(tags).isdisjoint(product.tags) and is_pure(product)

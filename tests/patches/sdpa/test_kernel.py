@@ -1,4 +1,5 @@
 import contextlib
+import warnings
 
 import pytest
 import torch
@@ -158,3 +159,19 @@ def test_the_caller_chooses_the_kernel(fn):
         return seen
 
     assert_scenario(scenario)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_the_deprecation_warns_on_each_call(backend):
+    def fn(x):
+        with torch.backends.cuda.sdp_kernel(enable_flash=False):
+            return x + 1
+
+    def scenario(wrap):
+        step = wrap(fn)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            step(torch.ones(2)), step(torch.ones(2))
+        return [(w.filename, w.lineno) for w in caught if "sdp_kernel" in str(w.message)]
+
+    assert_scenario(scenario, backend=backend)

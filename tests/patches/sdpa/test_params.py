@@ -150,3 +150,35 @@ def test_causal_bias_passed_in_and_returned():
     result, mask = torch.compile(fn, fullgraph=True, backend="eager")(*args)
     assert_same(result, fn(*args)[0])
     assert type(mask) is bias.CausalBias and (mask.seq_len_q, mask.seq_len_kv) == (2, 5)
+
+
+@pytest.mark.torch("2.8-2.16")
+def test_a_size_from_data_is_not_guessed(monkeypatch):
+    def eligible(p, debug=False):
+        has_rows = p.query.shape[2] != 0
+        return has_rows.node.guard_or_false("", 0) if isinstance(has_rows, torch.SymBool) else has_rows
+
+    def ask(q, keep):
+        q = q[:, :, keep]
+        return q + cuda.can_use_flash_attention(SDPAParams(q, q, q, None, 0.0, False, False))
+
+    monkeypatch.setattr(torch._C, "_can_use_flash_attention", eligible)
+    q = tensors()[0]
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_compiles(ask, (q, torch.arange(8) > 2), (q, torch.arange(8) > 8), fullgraph=False)
+
+
+@pytest.mark.torch("2.14-2.16")
+def test_the_answer_follows_the_storage_offset(monkeypatch):
+    def ask(row):
+        q = row.view(1, 1, 2, 8)
+        return q + cuda.can_use_efficient_attention(SDPAParams(q, q, q, None, 0.0, False, False))
+
+    def scenario(wrap):
+        step = wrap(ask)
+        return [step(torch.arange(32.0)[start : start + 16]) for start in (0, 1, 4, 5)]
+
+    monkeypatch.setattr(
+        torch._C, "_can_use_mem_efficient_attention", lambda p, debug: p.query.storage_offset() % 4 == 0
+    )
+    assert_scenario(scenario, backend="eager")
