@@ -60,6 +60,7 @@ class Region:
         handover, result = Handover(tx, self.slots), self.slots.new()
         prepared = self._prepare(handover, mode)
         self._refuse_pending_stores(tx)
+        _refuse_handlers(tx, mode)
 
         def enter_mode(slots: dict[Any, Any], *inputs: Any) -> None:
             real = prepared(slots, inputs)
@@ -90,6 +91,11 @@ class Region:
         handover.inputs += [tx.output.current_tracer.proxy(node) for node in body if _is_unused_tensor(node)]
         self._mark(handover, exit_mode, -1)
         return variables.constant(None)
+
+    def check_operator(self, tx: Tracer) -> None:
+        """Called for each operator that is traced."""
+        for mode, _ in self.open:
+            _refuse_handlers(tx, mode)
 
     def tracks_modules(self) -> bool:
         """Whether an open mode may have registered global module hooks, as `FlopCounterMode` does."""
@@ -158,6 +164,20 @@ def construct_at_run_time(tx: Tracer, kind: type, error: Any) -> None:
     error.remove_from_stats()
     deferred.add(kind)
     tracing.start_again(tx, "a dispatch mode is made at run time")
+
+
+def _refuse_handlers(tx: Tracer, mode: Variable) -> None:
+    """The mode runs inside the graph, where the traced handlers are gone. Torch's counter only counts."""
+    counter = getattr(sys.modules.get("torch.utils.flop_counter"), "FlopCounterMode", None)
+    if mode.python_type() is not counter and any(map(_catches, tracing.stack(tx))):
+        variables.decline(
+            "a `try` in the region could not catch what a dispatch mode raises. Catch it around the call"
+        )
+
+
+def _catches(frame: Tracer) -> bool:
+    handlers = tracing.handlers(frame)
+    return "except" in handlers or ("with" in handlers and "suppress" in frame.f_code.co_names)
 
 
 def _is_flop_counter(kind: Any) -> bool:

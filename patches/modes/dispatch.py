@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import calls, tracing, with_blocks
+from dynamo_polyfills.hooks import calls, tensors, tracing, with_blocks
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -96,9 +96,16 @@ def _call_module(stock: Any, module: Variable, args: Any, kwargs: Any) -> Variab
     return result
 
 
+def _operator(tx: Tracer, node: torch.fx.Node, stock: Any) -> Variable:
+    if (region := vars(tx.output).get("polyfills_modes")) is not None:
+        region.check_operator(tx.output.current_tx)
+    return stock()
+
+
 def apply() -> Iterator[Undo]:
     kinds = torch._dynamo.variables
     yield with_blocks.intercept(_block)
+    yield tensors.intercept_nodes(_operator)
     yield calls.intercept(TorchDispatchMode.__enter__, _enter)
     yield calls.intercept(TorchDispatchMode.__exit__, _exit)
     yield wrap(kinds.UserDefinedClassVariable, "call_function", _construct)

@@ -474,3 +474,69 @@ def test_cross_ref_takes_its_options():
             return badly_faked(y) + 1
 
     assert_compiles(program, (torch.rand(3, 4),))
+
+
+class Refuse(OnSine):
+    def change(self, result):
+        raise ValueError("no sines")
+
+
+def caught_outside(x):
+    try:
+        with Refuse():
+            return x.sin()
+    except ValueError:
+        return x
+
+
+def caught_inside(x):
+    with Refuse():
+        try:
+            return x.sin()
+        except ValueError:
+            return x
+
+
+@pytest.mark.parametrize("fn", [caught_outside, caught_inside])
+def test_a_handler_that_would_miss_the_modes_error_declines(fn):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="could not catch"):
+        whole(fn)(X)
+
+
+STATE = types.ModuleType("mode_state")
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+
+SLOTTED = Slotted()
+
+
+def count_by_name(name="count"):
+    setattr(STATE, name, getattr(STATE, name) + 1)
+
+
+def count_in_a_module():
+    STATE.count += 1
+
+
+def count_in_a_slot():
+    SLOTTED.count += 1
+
+
+@pytest.mark.parametrize("count", [count_by_name, count_in_a_module, count_in_a_slot])
+def test_state_that_is_reached_indirectly_is_not_read(count):
+    class Counting(OnSine):
+        def change(self, result):
+            count()
+            return result
+
+    def fn(x):
+        with mode:
+            x = x.sin()
+        return x * (STATE.count + SLOTTED.count)
+
+    mode, STATE.count, SLOTTED.count = Counting(), 0, 0
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="exists only at run time"):
+        whole(fn)(X)
