@@ -5,6 +5,7 @@ Where the program needs a Python number and the value comes from Python numbers 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -15,16 +16,18 @@ from typing import Any
 import torch
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import calls, instructions, tracing, variables
+from dynamo_polyfills.hooks import calls, instructions, nodes, retry, tensors, tracing, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import NotApplicable, assert_compiles
 
+from . import _numpy_dtypes
 from ._mirror import Mirror, Rules, Unknown
 from ._tracing import after_failure
 
 ID = "python.numpy_constants"
+_AS_WRITTEN = "polyfills_numpy_arguments"
 _CONSUMERS = (
     *(bool, complex, float, int, range, round, operator.index, operator.not_, operator.truth),
     *(math.ceil, math.floor, math.trunc, math.exp, math.log, math.log2, math.sqrt),
@@ -56,8 +59,8 @@ def _original(target: Any) -> Callable[..., Any]:
 class _Replay:
     """Computes a node again with NumPy itself."""
 
-    def __init__(self, fixes_sizes: bool) -> None:
-        self.fixes_sizes = fixes_sizes
+    def __init__(self, tx: Tracer, fixes_sizes: bool) -> None:
+        self.tx, self.fixes_sizes = tx, fixes_sizes
         self.sizes: list[Any] = []
         self.value = functools.cache(self._value)
 
@@ -67,16 +70,17 @@ class _Replay:
             self.sizes.append(fake)
             return fake.node.hint
         function = _original(node.target)
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.value)
+        given = node.meta.get(_AS_WRITTEN, node.args)
+        args, kwargs = torch.fx.node.map_arg((given, node.kwargs), self.value)
         value = function(*args, **kwargs)
         # An array may have been written to since, also through a view. A scalar cannot.
-        if isinstance(value, sys.modules["numpy"].ndarray) and fake._version:
+        if isinstance(value, sys.modules["numpy"].ndarray) and nodes.writes(self.tx, fake):
             raise Unknown
         return value
 
 
 def _fold(tx: Tracer, use: Callable[..., Any], args: list[Variable], fixes_sizes: bool) -> Variable | None:
-    replay = _Replay(fixes_sizes and tracing.forbids_breaks(tx))
+    replay = _Replay(tx, fixes_sizes and tracing.forbids_breaks(tx))
     mirror = Mirror(tx, Rules())
     try:
         with sys.modules["numpy"].errstate(all="raise"):
@@ -139,7 +143,18 @@ def _index(call: calls.Call) -> Variable | None:
     return None
 
 
+def _promote(tx: Tracer, node: torch.fx.Node, stock: Callable[[], Variable]) -> Variable:
+    if retry.in_force():
+        with contextlib.suppress(Unknown, StopIteration):
+            given = node.args
+            _numpy_dtypes.widen(tx, node, _original(node.target))
+            node.meta[_AS_WRITTEN] = given
+    return stock()
+
+
 def apply() -> Iterator[Undo]:
+    yield nodes.install()
+    yield tensors.intercept_nodes(_promote)
     for function in _CONSUMERS:
         yield calls.intercept(function, _consume, lazy=True)
     yield calls.intercept(operator.getitem, _index, lazy=True)

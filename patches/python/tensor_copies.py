@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, guards, variables
+from dynamo_polyfills.hooks import calls, guards, tensors, variables
 from dynamo_polyfills.hooks.objects import stores
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
@@ -34,7 +34,7 @@ def _copy(call: calls.Call) -> Variable | None:
     key = id(variables.example(tensor))
     if key not in made:
         _require_own_memory(tx, tensor, made.setdefault("tensors", []))
-        made[key] = run(tx, _clone if _is_whole(variables.example(tensor)) else _clone_view, [tensor])
+        made[key] = _deep_copy(tx, tensor)
     return made[key]
 
 
@@ -67,17 +67,40 @@ def _require_own_memory(tx: Tracer, tensor: Variable, earlier: list[Variable]) -
         guards.custom(tensor.source, lambda builder, _: _guard_own_memory(builder, earlier))
 
 
-def _guard_own_memory(builder: Any, tensors: list[Variable]) -> None:
-    names = [guards.name_of(tensor.source) for tensor in tensors if tensor.source is not None]
+def _guard_own_memory(builder: Any, copied: list[Variable]) -> None:
+    names = [guards.name_of(tensor.source) for tensor in copied if tensor.source is not None]
     guards.add_last_check(builder, _have_own_memory, names, f"{', '.join(names)} share no memory")
 
 
-def _have_own_memory(*tensors: torch.Tensor) -> bool:
-    return len({torch._C._storage_id(tensor) for tensor in tensors}) == len(tensors)
+def _have_own_memory(*copied: torch.Tensor) -> bool:
+    return len({torch._C._storage_id(tensor) for tensor in copied}) == len(copied)
 
 
-def _is_whole(fake: torch.Tensor) -> bool:
-    return bool(fake.storage_offset() == 0 and fake.permute(fake.dim_order()).is_contiguous())
+def _deep_copy(tx: Tracer, tensor: Variable) -> Variable:
+    """A deep copy of a view copies all the memory behind it, which some tensor of the graph has to span."""
+    fake = variables.example(tensor)
+    for node in tensors.graph_inputs(tx):
+        if tensors.share_storage(fake, node.meta["example_value"]):
+            if not guards.answer(tx, _is_whole, node.meta["grapharg"].source):
+                variables.decline("this input is a part of a larger tensor. Use `tensor.clone()`.")
+    if _is_whole(fake):
+        return run(tx, _clone, [tensor])
+    for node in tx.output.graph.nodes:
+        base = node.meta.get("example_value")
+        if tensors.share_storage(fake, base) and base.dtype == fake.dtype and _is_whole(base):
+            whole = tensors.variable(tx, tensors.append(tx, torch.detach, node))
+            offset = fake.storage_offset()  # Later releases trace this call only if the offset is dynamic.
+            layout = tuple(base.dim_order()), offset if type(offset) is int else None
+            return run(tx, _clone_view, [tensor, whole, *map(variables.constant, layout)])
+    variables.decline("the memory behind this view is not within reach. Use `tensor.clone()`.")
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    fills = tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
+    is_plain = not (tensor.is_conj() or tensor.is_neg())
+    return bool(
+        is_plain and fills and (tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous())
+    )
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -88,13 +111,11 @@ def _clone(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone()
 
 
-def _clone_view(tensor: torch.Tensor) -> torch.Tensor:
-    """A deep copy keeps the strides and the offset of a view."""
-    extent = tensor.storage_offset() + 1
-    for size, stride in zip(tensor.shape, tensor.stride()):  # noqa: B905
-        extent += (size - 1) * stride
-    memory = tensor.new_zeros(extent)
-    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(tensor)
+def _clone_view(tensor: torch.Tensor, whole: torch.Tensor, order: Any, offset: int | None) -> torch.Tensor:
+    memory = whole.permute(order).reshape(-1).clone()
+    return memory.as_strided(
+        tensor.shape, tensor.stride(), tensor.storage_offset() if offset is None else offset
+    )
 
 
 def apply() -> Iterator[Undo]:

@@ -177,6 +177,20 @@ def test_layouts_are_kept(x):
     return copy.deepcopy(x.t()), copy.deepcopy(x[1:, 1]), copy.deepcopy([x * 2, x.shape[0]])
 
 
+@whole(*ROWS, dynamic=True)
+def test_a_copy_of_a_view_has_the_values_around_it(x):
+    parts = copy.deepcopy(x[:1]), copy.deepcopy((x * 2).t()[1:, 1])
+    return [part.as_strided((x.numel(),), (1,), 0) + 1 for part in parts]
+
+
+def test_an_input_that_is_part_of_a_larger_tensor():
+    def scenario(wrap):
+        step = wrap(lambda x: copy.deepcopy(x))
+        return [step(x).untyped_storage().tolist() for x in (torch.ones(2), torch.arange(4.0)[:2])]
+
+    assert_scenario(scenario, fullgraph=False)
+
+
 @whole()
 def test_a_shallow_copy_of_a_tensor_shares_memory(x):
     copy.copy(x).add_(1)

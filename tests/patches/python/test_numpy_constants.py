@@ -32,6 +32,15 @@ def test_an_array_that_was_written_to_is_not_taken_for_new():
     assert_compiles(fn, (X,), fullgraph=False)
 
 
+def test_a_foreach_write_to_an_array_is_seen():
+    def fn(x):
+        sizes = np.array([0, 2])
+        torch._foreach_add_([torch.from_numpy(sizes)], 1)
+        return x + 1 if sizes[0] else x - 1
+
+    assert_compiles(fn, (X,), fullgraph=False)
+
+
 def test_values_from_tensors_are_not_fixed():
     assert_compiles(lambda x: x + 1 if np.sum(x.numpy()) > 0 else x - 1, (X,), (-X,), fullgraph=False)
 
@@ -53,3 +62,14 @@ def test_a_size_that_stock_keeps_dynamic_stays_so(revert):
         assert patched == graphs()
     except torch._dynamo.exc.TorchDynamoException:
         assert patched == len(ROWS)
+
+
+@pytest.mark.torch("2.6-2.16")
+def test_integers_become_the_floats_that_numpy_makes():
+    def fn(span):
+        first, last = span.numpy()
+        roots = np.sqrt(span.numpy()), np.exp(span.to(torch.int16).numpy()), span.numpy() // 2
+        weights = [1 - (first - index) / last for index in range(first)]
+        return torch.tensor(weights), [torch.from_numpy(root) for root in roots], int(np.ceil(np.sqrt(5)))
+
+    assert_compiles(fn, (torch.tensor([2, 5]),))
