@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, guards, tensors, variables
+from dynamo_polyfills.hooks import calls, guards, nodes, tensors, variables
 from dynamo_polyfills.hooks.attributes import put
 from dynamo_polyfills.hooks.stand_ins import StandIn
 from dynamo_polyfills.hooks.variables import Tracer, Variable
@@ -114,7 +114,7 @@ def _about_an_input(call: calls.Call) -> Variable | None:
     """A question that the guards of a tensor do not settle, so it gets a guard of its own."""
     if call.kwargs or not all(map(tensors.is_tensor, call.args)):
         return None
-    if any(arg.source is None or variables.example(arg)._version for arg in call.args):
+    if any(arg.source is None or nodes.writes(call.tx, variables.example(arg)) for arg in call.args):
         variables.decline(f"{call.function}() is known for unchanged inputs only. Ask outside the region")
     sources = [arg.source for arg in call.args]
     return variables.constant(guards.answer(call.tx, getattr(torch.Tensor, call.function), *sources))
@@ -142,6 +142,7 @@ def _compare(equal: bool, stock: Callable[..., Variable], tx: Tracer, args: Any,
 
 
 def install() -> Iterator[Undo]:
+    yield nodes.install()
     yield tensors.intercept_method("data_ptr", lambda c: Address(c.tx, variables.example(c.args[0]), False))
     yield tensors.intercept_method("untyped_storage", lambda call: Storage(call.args[0]))
     for name in QUESTIONS:

@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch.utils.hooks import BackwardHook, RemovableHandle
 
-from dynamo_polyfills.hooks import boundary, calls, tensors, tracing, variables
+from dynamo_polyfills.hooks import boundary, calls, nodes, tensors, tracing, variables
 from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.stand_ins import StandIn
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._leaves import Made
 from ._operators import carrier, emit_opaque, load, unload
+from .retain_grad import Retained
 
 Gradients = Sequence["torch.Tensor | None"]
 
@@ -138,8 +139,8 @@ def _check_outputs(tx: Tracer, tensor: Variable) -> None:
     fake = variables.example(tensor)
 
     def test(outputs: list[torch.fx.Node]) -> None:
-        def aliases(nodes: list[torch.fx.Node]) -> int:
-            return sum(tensors.share_storage(fake, node.meta.get("example_value")) for node in nodes)
+        def aliases(among: list[torch.fx.Node]) -> int:
+            return sum(tensors.share_storage(fake, node.meta.get("example_value")) for node in among)
 
         if aliases(outputs) and aliases(outputs) + aliases(tensors.graph_inputs(tx)) > 1:
             variables.decline("a hooked view leaves the region beside another view of its data. Clone it")
@@ -164,15 +165,22 @@ def register_hook(call: calls.Call) -> Variable | None:
 
 
 def _retain(hook: torch.Tensor, tensor: torch.Tensor) -> None:
-    reference, first = weakref.ref(tensor), True
+    """Torch retains what comes from outside the region. The hook replaces that with the whole gradient."""
+    reference, version = weakref.ref(tensor), tensor._version
+    earlier: list[Any] = []
+
+    def remember(grad: Any) -> None:
+        earlier[:] = [getattr(reference(), "grad", None)]
 
     def accumulate(grads: Any) -> Gradients:
-        nonlocal first
-        if (owner := reference()) is not None:
-            so_far = None if first else owner.grad  # Reading it warns while there is none.
-            owner.grad, first = grads[0] if so_far is None else so_far + grads[0], False
+        # After a change in place, the gradient to keep is that of the new values.
+        if (owner := reference()) is not None and owner._version == version:
+            so_far = earlier.pop() if earlier else owner.grad
+            owner.grad = grads[0] if so_far is None else so_far + grads[0]
         return grads
 
+    tensor.retain_grad()
+    tensor.register_hook(remember)
     load(hook, accumulate)
 
 
@@ -186,11 +194,14 @@ def retain_grad(call: calls.Call) -> Variable:
     if not fake.requires_grad:
         variables.throw(tx, RuntimeError, "can't retain_grad on Tensor that has requires_grad=False")
     boundary.require_top_level(tx, "retain_grad")
+    retained = tracing.notes(tx, Retained)
+    is_retained = id(fake) in retained
+    if not fake.is_leaf:
+        retained[id(fake)] = fake
     if tensors.input_node(tx, tensor):
         _retain_input(tx, tensor)
         return variables.constant(None)
-    hooked = [other.args[0] for other in node.graph.find_nodes(op="call_function", target=add_last_hook)]
-    if not any(other.meta["example_value"] is fake for other in hooked):
+    if not is_retained:
         hook = _new_carrier(tx)
         emit_opaque(tx, add_last_hook, tensor, hook)
         added = tensors.last_node(node.graph)
@@ -203,10 +214,10 @@ def retain_grad(call: calls.Call) -> Variable:
 
 def _retain_input(tx: Tracer, tensor: Variable) -> None:
     fake = variables.example(tensor)
-    version = fake._version
+    before = nodes.writes(tx, fake)
 
     def test(outputs: list[torch.fx.Node]) -> None:
-        if fake._version != version:
+        if nodes.writes(tx, fake) != before:
             variables.decline("an input is changed in place after retain_grad(). Change a clone instead")
 
     boundary.check(tx, test)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls, fixes, tensors, tracing, variables
+from dynamo_polyfills.hooks import boundary, calls, fixes, nodes, tensors, tracing, variables
 from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
@@ -35,11 +35,13 @@ class _Hang(torch.autograd.Function):
         return None, grad.sum().real.to(ctx.dtype)
 
 
+@nodes.only_computes
 def new_leaf(value: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
     with torch.enable_grad():
         return _Hang.apply(value.detach(), anchor)
 
 
+@nodes.only_computes
 def filled_leaf(leaf: torch.Tensor, value: torch.Tensor) -> None:
     with torch.no_grad():
         leaf.copy_(value)
@@ -90,7 +92,7 @@ class Made:
 def _check_later(tx: Tracer, leaf: Variable, original: torch.Tensor) -> None:
     """In eager mode the leaf shares memory with its source. Here it is a copy, which must not show."""
     copy, is_input = variables.example(leaf), leaf.source is not None
-    versions = (original._version, copy._version)
+    before = nodes.writes(tx, original), nodes.writes(tx, copy)
     node = leaf.as_proxy().node
 
     def test(outputs: list[torch.fx.Node]) -> None:
@@ -103,7 +105,7 @@ def _check_later(tx: Tracer, leaf: Variable, original: torch.Tensor) -> None:
             variables.decline(OUTLIVES)
         seen = [n.meta.get("example_value") for n in (*_read_after(last), *tensors.graph_inputs(tx))]
         visible = any(tensors.share_storage(original, value) for value in seen)
-        if original._version != versions[0] or (copy._version != versions[1] and visible):
+        if nodes.writes(tx, original) != before[0] or (nodes.writes(tx, copy) != before[1] and visible):
             variables.decline("a new leaf or the tensor that it was made from is changed in place. Clone it")
 
     last = tensors.last_node(node.graph)
@@ -144,14 +146,14 @@ def _promote_result(tx: Tracer, tensor: Variable) -> None:
 
 
 def _read_after(last: torch.fx.Node) -> list[torch.fx.Node]:
-    nodes = list(last.graph.nodes)
-    return [node for user in nodes[nodes.index(last) + 1 :] for node in user.all_input_nodes]
+    every = list(last.graph.nodes)
+    return [node for user in every[every.index(last) + 1 :] for node in user.all_input_nodes]
 
 
 def _is_used(node: torch.fx.Node) -> bool:
     """By more than a question about its size or a conversion that changes nothing."""
     fake = node.meta["example_value"]
-    return fake._version > 0 or any(
+    return any(
         _is_used(user) if result is fake else not isinstance(result, (int, torch.SymInt, torch.Size))
         for user in node.users
         for result in [user.meta.get("example_value")]
@@ -161,7 +163,7 @@ def _is_used(node: torch.fx.Node) -> bool:
 def _promote_input(tx: Tracer, node: torch.fx.Node) -> None:
     """Set the flag of an input before the graph runs, which is the same unless it has been used already."""
     boundary.require_top_level(tx, _WHAT)
-    if _is_used(node):
+    if nodes.writes(tx, node.meta["example_value"]) or _is_used(node):
         variables.decline("requires_grad_() comes after a use of this input. Call it first, or on x.detach()")
     argument = node.meta["grapharg"]
     real = argument.example
@@ -215,6 +217,7 @@ def install() -> Iterator[Undo]:
         return make(tx, stock(tx, positional, named))
 
     yield boundary.install()
+    yield nodes.install()
     yield tensors.wrap_attributes(_attribute)
     yield wrap(torch._dynamo.variables.TorchInGraphFunctionVariable, "call_function", factory)
     yield tensors.intercept_method("requires_grad_", _requires_grad_)

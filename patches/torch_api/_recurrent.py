@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import calls, variables
+from dynamo_polyfills.hooks import calls, nodes, variables
 from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.variables import Variable
 
@@ -92,6 +92,7 @@ class _Recurrent(torch.autograd.Function):
         return None, None, None, None, *(next(found) if flag else None for flag in ctx.wanted)
 
 
+@nodes.only_computes
 def recurrent(mode: str, values: Any, batch_sizes: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
     wanted = [int(value.requires_grad and torch.is_grad_enabled()) for value in values]
     return _Recurrent.apply(mode, batch_sizes, wanted, rest, *values)

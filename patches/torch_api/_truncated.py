@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from dynamo_polyfills.hooks import nodes
 from dynamo_polyfills.hooks.operators import define
 
 _sample = define(
@@ -17,6 +18,7 @@ _sample = define(
 )
 
 
+@nodes.only_computes
 def fill_truncated_normal(tensor: torch.Tensor, parameters: Any, serial: int, generator: Any) -> torch.Tensor:
     """`generator` is there for `torch_api.generators` to find, which then passes its state instead."""
     with torch.no_grad():

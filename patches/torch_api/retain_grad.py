@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from dynamo_polyfills import releases
-from dynamo_polyfills.hooks import boundary, calls, tensors, variables
+from dynamo_polyfills.hooks import boundary, calls, nodes, tensors, tracing, variables
 from dynamo_polyfills.hooks.variables import Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
+
+
+class Retained(dict[int, torch.Tensor]):
+    """By id, the fake tensors on which a trace has called `retain_grad`."""
+
+
+def _attribute(stock: Any, tensor: Variable, args: Any, kwargs: Any) -> Variable:
+    tx, name = args
+    if name == "retains_grad" and id(variables.example(tensor)) in tracing.notes(tx, Retained):
+        return variables.constant(True)
+    return stock(*args, **kwargs)
 
 
 def _retain_grad(call: calls.Call) -> Variable | None:
@@ -23,6 +35,8 @@ def _retain_grad(call: calls.Call) -> Variable | None:
 
 def apply() -> Iterator[Undo]:
     yield boundary.install()
+    yield nodes.install()
+    yield tensors.wrap_attributes(_attribute)
     yield tensors.intercept_method("retain_grad", _retain_grad)
     yield tensors.allow_method("retain_grad")
 

@@ -288,3 +288,36 @@ def test_inductor():
     assert_scenario(hooked(recorded), backend="inductor")
     assert_scenario(module_hooks(True), backend="inductor")
     assert_compiles(Potential(), (torch.rand(2, 3),), backend="inductor")
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_retains_grad_is_set_and_gradients_add_up(backend):
+    def fn(x):
+        hidden = x * 2
+        hidden.retain_grad()
+        return hidden, hidden.square().sum(), hidden.retains_grad
+
+    def scenario(wrap):
+        hidden, loss, inside = wrap(fn)(leaf())
+        seen = [inside, hidden.retains_grad]
+        for total in (loss + hidden.sum(), loss, hidden.sum()):
+            total.backward(retain_graph=True)
+            seen.append(hidden.grad.clone())
+        return seen
+
+    with torch._functorch.config.patch(donated_buffer=False):
+        assert_scenario(scenario, backend=backend)
+
+
+def test_a_foreach_write_to_the_source_of_a_new_leaf_is_not_lost():
+    def fn(x):
+        y = x * 2
+        made = y.detach().requires_grad_()
+        torch._foreach_add_([y], 1)
+        return torch.autograd.grad(made.square().sum(), made)
+
+    try:
+        got = torch.compile(fn, fullgraph=True, backend="aot_eager")(X)
+    except torch._dynamo.exc.Unsupported:
+        return
+    assert torch.equal(got[0], fn(X)[0])
