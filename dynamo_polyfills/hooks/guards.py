@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import releases
-from . import tracing, variables
+from . import frames, tracing, variables
 from .variables import Tracer
 
 
@@ -87,7 +87,10 @@ def custom(source: Any, build: Callable[[Any, Any], None]) -> Any:
 
     The user may drop such a guard, unless it is passed on to `claims.insist`.
     """
-    torch._dynamo.guards.install_guard(guard := source.make_guard(build))
+    guard, tx = source.make_guard(build), tracing.current()
+    is_closure = "<locals>" in getattr(build, "__qualname__", "") and not frames.is_library(build.__module__)
+    if not (is_closure and tx and variables.is_captured(tx)):  # Saved guards could not be loaded again.
+        torch._dynamo.guards.install_guard(guard)
     return guard
 
 

@@ -58,7 +58,7 @@ def import_path(value: Any) -> tuple[str, str] | None:
 
 def can_pin(tx: Tracer) -> bool:
     """An exported or precompiled program outlives the process, so it cannot refer to objects by identity."""
-    return not tx.output.export and getattr(tx.output, "package", None) is None
+    return not (tx.output.export or is_captured(tx)) and getattr(tx.output, "package", None) is None
 
 
 def is_captured(tx: Tracer) -> bool:

@@ -146,11 +146,14 @@ def test_objects_in_cells_and_attributes_are_checked():
         run(X)
 
 
-def test_an_answer_about_an_input_is_checked():
-    def program(x):
-        return x + 1 if x.untyped_storage().size() > 8 else x - 1
+def by_storage(x):
+    return x + 1 if x.untyped_storage().size() > 8 else x - 1
 
-    run = taken_by_an_engine(program, X)
+
+@UNGUARDED
+def test_an_answer_about_an_input_is_checked(build):
+    run = build(by_storage, X)
+    assert_same(run(X), by_storage(X))
     with pytest.raises(StaleError, match="storage_size"):
         run(torch.ones(4)[:2])
 
