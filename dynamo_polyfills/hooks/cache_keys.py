@@ -113,7 +113,7 @@ def _our_operators(graph: Any) -> list[str]:
     return sorted({str(target) for target in targets(graph) if str(target).startswith(f"{NAMESPACE}.")})
 
 
-SERVICES = {
+SERVICES: dict[str, Callable[[], Iterator[Undo]]] = {
     "torch._dynamo": _for_dynamo,
     "torch.export._trace": functools.partial(exported.check_programs, _our_operators),
     "torch._inductor.codecache": _graph_keys,

@@ -13,7 +13,6 @@ compiled bytecode itself, the frame checks them before it does anything else:
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from threading import get_ident
@@ -107,17 +106,6 @@ def insist(
     ledger.guards.append(guard)
     ledger.check.claims.append(_Claim(holds, list(map(guards.name_of, sources)), text, place))
     ledger.roots.update(dict.fromkeys(root for source in sources for root in _roots(source)))
-
-
-def is_stocks_program() -> bool:
-    """Whether the patch that has called into the hooks is one for programs that stock torch compiles too.
-
-    Its guard only improves on stock, so whoever drops guards gets stock's behaviour and no new error.
-    """
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return bool(getattr(frame.f_globals.get("PATCH"), "mends", ""))
 
 
 def _roots(source: Any) -> Iterator[Any]:

@@ -44,8 +44,11 @@ def presence_of(source: Any, name: str) -> None:
         install(torch._dynamo.source.AttrSource(source, name), "HASATTR")
 
 
-def that(source: Any, holds: Callable[[Any], bool], claim: str) -> None:
-    """Recompile unless `holds` for the object at `source`, whichever object that is."""
+def that(source: Any, holds: Callable[[Any], bool], claim: str, binding: bool = True) -> None:
+    """Recompile unless `holds` for the object at `source`, whichever object that is.
+
+    `binding` is as in `queries.guard`.
+    """
     from . import claims
 
     tx, text = tracing.current(), f"{name_of(source)} {claim}"
@@ -55,7 +58,7 @@ def that(source: Any, holds: Callable[[Any], bool], claim: str) -> None:
 
     # Dynamo skips the guards on a module whose dicts are unchanged, but not those on one of its methods.
     guard = custom(torch._dynamo.source.AttrSource(source, "__sizeof__"), build)
-    if not claims.is_stocks_program():
+    if binding:
         variables.keep_in_process(tx)
         claims.insist(tx, guard, holds, [source], text)
 

@@ -202,7 +202,8 @@ def _classify_higher_order(tx: Tracer, node: Node, name: str, given: frozenset[i
         return Behaviour(given)
     if name not in _RUN_THEIR_SUBGRAPHS:
         return Behaviour(given, opaque=name, unknown=name)
-    modules, found = getattr(tx, "output", tx).nn_modules, Behaviour()
+    output: Any = getattr(tx, "output", tx)
+    modules, found = output.nn_modules, Behaviour()
     for module in (modules.get(arg.target) for arg in node.all_input_nodes if arg.op == "get_attr"):
         if isinstance(module, torch.fx.GraphModule):
             inner = behaviour(tx, *module.graph.nodes)

@@ -45,14 +45,16 @@ def tracked(tx: Tracer, variable: Variable) -> Any:
     return next((item for item in known.keepalive if known.id_to_variable.get(id(item)) is variable), UNKNOWN)
 
 
-def read(tx: Tracer, getter: Callable[[], Any]) -> Variable:
+def read(tx: Tracer, getter: Callable[[], Any], binding: bool = True) -> Variable:
     """A variable for `getter()`, which the guards and the compiled code call anew each time."""
     holder = type("Read", (), {"value": property(torch._dynamo.disable(lambda _: getter()))})()
     source = torch._dynamo.source.AttrSource(variables.pin(tx, holder), "value")
     variable = variables.build(tx, holder.value, source).realize()
     # Dynamo reuses the variable of an object that it has met, with no guard if that was a local.
     if variable.source is not None and variable.source != source:
-        guards.that(variable.source, lambda other: other is holder.value, "is no longer the value read")
+        guards.that(
+            variable.source, lambda other: other is holder.value, "is no longer the value read", binding
+        )
     return variable
 
 

@@ -54,11 +54,12 @@ def ANSWER_MATCH(builder: Any, guard: Any, question: _Question) -> None:
     guards.add_check(builder.guard_manager.root, lambda _: question.answer() == expected, text, guard)
 
 
-def guard(tx: Tracer, question: Callable[..., Any], *args: Any, binding: bool = False) -> None:
+def guard(tx: Tracer, question: Callable[..., Any], *args: Any, binding: bool = True) -> None:
     """Recompile when `question(*args)` differs from what it gives outside the region being traced.
 
     The question and its arguments are hashable. An answer is a plain value or has a stable `repr`.
-    The guard holds even where guards are dropped, except that a patch which `mends` has to ask for that.
+    A `binding` guard holds even where guards are dropped. One that only improves on what stock torch compiles
+    is not binding, so that whoever drops guards gets stock's behaviour and no new error.
     """
     asked, key = tracing.notes(tx, _Asked), (question, args, *map(type, args))
     if key not in asked:
@@ -66,7 +67,7 @@ def guard(tx: Tracer, question: Callable[..., Any], *args: Any, binding: bool = 
             variables.keep_in_process(tx)
         build = functools.partial(ANSWER_MATCH, question=(posed := _Question(question, args)))
         asked[key] = posed, guards.custom(variables.module_source(tx, __name__), build)
-    if key not in (bound := tracing.notes(tx, _Binding)) and (binding or not claims.is_stocks_program()):
+    if key not in (bound := tracing.notes(tx, _Binding)) and binding:
         bound.add(key)
         posed, installed = asked[key]
         claims.insist(tx, installed, posed.holds, [], f"{posed} gives the same answer")
@@ -81,7 +82,7 @@ def _is_portable(value: Any) -> bool:
 
 def ask(tx: Tracer, question: Callable[..., Any], *args: Any) -> Variable:
     """The guarded answer as a constant. If the question raises, the traced program sees the exception."""
-    guard(tx, question, *args, binding=True)
+    guard(tx, question, *args)
     return fold(tx, question, *args)
 
 

@@ -55,7 +55,7 @@ def installed(lookup: Any, *args: Any) -> str:
 def _look_up(call: calls.Call) -> Variable | None:
     if (question := queries.as_question(call)) is None or len(question) < 2:
         return None
-    queries.guard(call.tx, installed, *question)
+    queries.guard(call.tx, installed, *question, binding=False)
     return queries.fold(call.tx, *question)
 
 

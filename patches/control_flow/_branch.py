@@ -13,10 +13,22 @@ from dynamo_polyfills.hooks import effects, variables
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _joined, _raising, _relations, _subgraph, _symbols, _tracking, _undecided, _writes
+from . import (
+    _aliases,
+    _joined,
+    _layouts,
+    _raising,
+    _relations,
+    _subgraph,
+    _symbols,
+    _tracking,
+    _undecided,
+    _writes,
+)
 from ._crossing import Pair, cross
 from ._gradients import Flow, tie
 from ._graph import (
+    Option,
     Relation,
     Replan,
     fake,
@@ -98,6 +110,7 @@ class Join:
         stores += [self._plan_effects(side) for side, arm in enumerate(arms) if arm.effects]
         identities, moments = self._identities(), self._moments(written)
         is_always = {key: _tracking.always(tx, map(fake, self.sides[key])) for key in self.tensors}
+        layouts = {key: self._layouts(key) for key in self.tensors}
         gradients = self._gradients([*writes, *self.tensors])
         tokens = [_relations.token(tx, arm) for arm in arms]
         if any(tokens):
@@ -109,7 +122,7 @@ class Join:
         for key, relation in gradients.items():
             ledger(tx).links[self.results[key].as_proxy().node] = self._resolve(relation)
         for outer, key, row in zip(written, writes, moments, strict=True):
-            when = notes(tx).logic.any(when for _, when in self._resolve(row))
+            when = notes(tx).logic.any(self._when(side, inner) for _, side, inner in row)
             _writes.write_back(tx, outer, self.results[key], when)
         for key, (relation, shared) in identities.items():
             others = [
@@ -120,6 +133,8 @@ class Join:
             if key not in self.untracked:
                 _aliases.note_origins(tx, self.results[key], self._resolve(relation))
         for key in self.tensors:
+            options = [Option(like, exported and self._when(*exported)) for like, exported in layouts[key]]
+            _layouts.note(tx, fake(self.results[key]), options)
             _joined.note(tx, self.results[key], self.sides[key], arms, is_always[key])
         for store in stores:
             store()
@@ -132,6 +147,14 @@ class Join:
                 self.results[key] = tie(self.tx, self.results[key], marker)
         nodes = [result.as_proxy().node for result in self.results.values()]
         ledger(self.tx).entries.update(dict.fromkeys(crossed.entries, nodes))
+
+    def _layouts(self, key: Hashable) -> list[tuple[torch.Tensor, Any]]:
+        """Those that a tensor has on each path, each with its exported condition if that is known."""
+        return [
+            (like, None if when is None else self._export(side, [(None, when)])[0][1:])
+            for side, node in enumerate(self.pairs[key])
+            for like, when in (_layouts.of(self.tx, fake(node)) if node else ())
+        ]
 
     def _moments(self, written: list[Any]) -> list[list[Any]]:
         """For each tensor: when it is written to on each path."""
@@ -284,11 +307,15 @@ class Join:
             exported.append((arm.captures[source] if isinstance(source, Node) else source, side, key))
         return exported
 
+    def _when(self, side: int, key: Hashable) -> Condition:
+        """An exported condition, as it is outside the arm."""
+        logic = notes(self.tx).logic
+        inner: Condition = True if key is None else logic.atom(self.results[key])
+        return logic.choose(self.test.condition, *((False, inner) if side else (inner, False)))
+
     def _resolve(self, exported: list[Any]) -> Relation:
-        logic, relation = notes(self.tx).logic, []
+        relation = []
         for source, side, key in exported:
-            inner: Condition = True if key is None else logic.atom(self.results[key])
-            when = logic.choose(self.test.condition, *((False, inner) if side else (inner, False)))
             outer = self.results[self.tensors[source]] if isinstance(source, int) else source
-            relation.append((here(self.tx, outer), when))
+            relation.append((here(self.tx, outer), self._when(side, key)))
         return relation

@@ -103,7 +103,7 @@ class Carries:
         self.store([carry.enter(self.tx) for carry in self.found.values()])
         for carry in (carry for carry in self.found.values() if carry.witnesses):
             sides = [*carry.witnesses.values()]
-            _joined.note(
+            _joined.note_carry(
                 self.tx, carry.input, sides, self.bodies, _tracking.always(self.tx, map(fake, sides))
             )
             _aliases.note_twins(self.tx, carry.input)

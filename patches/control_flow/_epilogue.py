@@ -11,6 +11,7 @@ import torch
 from ._raising import Check, Stopped
 from ._reach import Edge, Reach, edges
 from ._state import AUTOCAST_DEVICES
+from ._strides import Recipe
 
 Input = Any
 """A placeholder of the graph. Once the graph is complete, its position."""
@@ -40,6 +41,8 @@ class Epilogue:
     """The inputs that are written to and require grad, which makes them results too."""
     detached: list[tuple[int, int]] = field(default_factory=list)
     """A result does not require grad unless the flag is set."""
+    layouts: list[tuple[int, int, Recipe]] = field(default_factory=list)
+    """A result is copied into another layout if the flag is set."""
     swaps: list[Swap] = field(default_factory=list)
     versions: list[tuple[Input, int | None]] = field(default_factory=list)
     """An input that is written to keeps its version if it has a flag, and that is not set."""
@@ -101,6 +104,9 @@ class Epilogue:
         for index, flag in self.detached:
             if not flags[flag]:
                 results[index] = results[index].detach()
+        for index, flag, recipe in self.layouts:
+            if flags[flag]:
+                results[index] = recipe.copy(results[index])
         for swap in self.swaps:
             if flags[swap.flag]:
                 old, new = (args if swap.is_input else outputs)[swap.other], outputs[swap.result]

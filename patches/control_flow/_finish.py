@@ -69,11 +69,14 @@ def _plan_epilogue(tx: Tracer, results: list[Variable]) -> list[Variable]:
     extras, written = [], _raising.written_inputs(tx)
     conditions: dict[Condition, int] = {}
     swaps = _aliases.swaps(tx, results)
+    held = [key for result in results for t in tensors(result) for key in _aliases.family(tx, t)]
     for index, result in enumerate(results):
-        swapped = [fake(old) for old, _ in swaps.get(index, ())]
+        relation = swaps.get(index, [])
+        _tracking.refuse_cut_off(tx, [fake(old) for old, _ in relation] or tensors(result))
         for tensor in tensors(result):
-            _layouts.check_result(tx, tensor, swapped)
-        _tracking.refuse_cut_off(tx, swapped or tensors(result))
+            is_alone = held.count(storage(tensor)) == 1 and (not relation or id(tensor) in ledger(tx).origins)
+            for recipe, when in _layouts.of_result(tx, tensor, relation, is_alone):
+                epilogue.layouts.append((index, conditions.setdefault(when, len(conditions)), recipe))
     moments = _writes.conditions(tx, tx.output.root_tracer) if written else {}
     for node in written:
         when = moments[storage(fake(node))]
@@ -194,8 +197,8 @@ def _require_leaves(tx: Tracer, inputs: list[Node]) -> None:
     sources = [each.source for each in arguments if not isinstance(each.example, torch.nn.Parameter)]
     if sources and not guards.answer(tx, _are_leaves, *sources):
         decline(
-            "an input with a history of its own gets a gradient on only some paths of a data-dependent branch "
-            "or loop. Compute that input inside the compiled function."
+            "an input with a history of its own gets a gradient on only some paths of a data-dependent "
+            "branch or loop. Compute that input inside the compiled function."
         )
 
 

@@ -1,6 +1,6 @@
 """The functions that a graph calls to stop gradients. AOTAutograd traces through them, leaving `where`.
 
-A region cannot know which of its results the program goes on to use, and the gradient does not tell: an unused
+A region cannot know which of its results the program goes on to use. The gradient does not tell: an unused
 result gets zeros, but so may a used one. So each result has a marker, a scalar zero whose gradient says it.
 
     def arm(x):                                 y, y_marker, z, z_marker = cond(...)

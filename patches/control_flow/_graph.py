@@ -62,11 +62,18 @@ class Arrival(NamedTuple):
     """Its place in the autograd graph."""
 
 
+class Option(NamedTuple):
+    """A fake with one layout, and when a tensor has that. In a loop, this may not be known."""
+
+    like: torch.Tensor
+    when: Condition | None
+
+
 class Layouts(NamedTuple):
-    """A fake for each layout that a tensor may have in eager mode, and the line of the branch."""
+    """The layouts that a tensor may have in eager mode, and the line of the branch."""
 
     tensor: torch.Tensor
-    options: list[torch.Tensor]
+    options: list[Option]
     where: str
 
 

@@ -1,7 +1,7 @@
 """Eager mode runs no hook of a parameter that the path did not use.
 
-A compiled graph has an edge to each of its parameters, and autograd runs the hooks at the end of every edge, if
-need be with `None`. So for one backward pass, they are skipped unless a gradient comes from elsewhere.
+A compiled graph has an edge to each of its parameters, and autograd runs the hooks at the end of every edge,
+if need be with `None`. So for one backward pass, they are skipped unless a gradient does arrive.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _aliases, _layouts, _tracking
-from ._graph import decline, fake, notes, storage
+from ._graph import Option, decline, fake, notes, storage
 from ._region import Region
 from ._strides import dense_order, offset
 
@@ -17,7 +17,6 @@ def note(
 ) -> None:
     """`is_always` says whether the sides require grad on every path."""
     fakes, stores = [*map(fake, sides)], tx.output.side_effects.store_attr_mutations
-    _layouts.note(tx, fake(joined), [option for side in fakes for option in _layouts.of(tx, side)])
     _tracking.note_join(tx, fake(joined), fakes, is_always)
     older, may_be_new = [], False
     for side in sides:
@@ -37,6 +36,15 @@ def note(
         _aliases.note_candidates(tx, joined, older, may_be_new)
 
 
+def note_carry(
+    tx: Tracer, carry: Variable, values: list[Variable], bodies: Sequence[Region], is_always: bool
+) -> None:
+    """As `note`. Which of its values a loop's carry has is not known to the graph."""
+    options = [Option(like, None) for value in values for like, _ in _layouts.of(tx, fake(value))]
+    _layouts.note(tx, fake(carry), options)
+    note(tx, carry, values, bodies, is_always)
+
+
 def traits(tx: Tracer, value: Variable, arms: Sequence[Region]) -> set[Hashable]:
     """All that `note` would take from a side. A loop's body is traced until no turn adds to them."""
     tensor, noted = fake(value), notes(tx).candidates.get(id(fake(value)))
@@ -47,6 +55,6 @@ def traits(tx: Tracer, value: Variable, arms: Sequence[Region]) -> set[Hashable]
         *(("older", id(fake(each))) for each in older),
         *(
             ("layout", dense_order(each, exactly=False), offset(each) == 0)
-            for each in _layouts.of(tx, tensor)
+            for each, _ in _layouts.of(tx, tensor)
         ),
     }

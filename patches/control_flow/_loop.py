@@ -95,7 +95,7 @@ class _Loop:
         companions = [_Column(*companion) for companion in (*identities.carries, *gradients.carries)]
         ends = iter(self._call([*companions, *map(self._ever, watched), *markers.values()], self.lasts))
         origins, links = identities.relations(ends), gradients.relations(ends)
-        happened = {when: notes(tx).logic.atom(next(ends)) for when in sometimes}
+        happened: dict[Any, Any] = {when: notes(tx).logic.atom(next(ends)) for when in sometimes}
         if token:
             _raising.note_token(tx, next(ends), [body])
         marked = {index: next(ends) for index in markers}
@@ -112,7 +112,7 @@ class _Loop:
                 _aliases.note_origins(tx, finals[index], origins[index])
         for index, always in zip(self.tensors, is_always, strict=True):
             carry = self.carries[index]
-            _joined.note(tx, finals[index], [carry.last or carry.input], self.bodies, always)
+            _joined.note_carry(tx, finals[index], [carry.last or carry.input], self.bodies, always)
         return finals[: len(self.carries)]
 
     def _marker_columns(self, rows: list[_relations.Row]) -> dict[int, _Column]:

@@ -17,7 +17,7 @@ from dynamo_polyfills.hooks import effects as ordered_effects
 from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _assertions, _symbols, _unwinding
+from . import _assertions, _layouts, _symbols, _unwinding
 from ._graph import (
     call,
     decline,
@@ -204,7 +204,9 @@ class Pending:
         tx, plan = self.tx, ("isolate after", self.site)
         symbols = _symbols.expression(fake(test.symbolic)).free_symbols
         if planned(plan) or planned(ISOLATE_ALL):
-            _symbols.StandIns(tx, after=token).replace_locals(test.negated().symbolic)
+            stand_ins = _symbols.StandIns(tx, after=token)
+            stand_ins.replace_locals(test.negated().symbolic)
+            _layouts.note_stand_ins(tx, stand_ins)
         notes(tx).trusted.append((plan, {s: fact for s, fact in _symbols.facts(tx).items() if s in symbols}))
 
 
@@ -218,9 +220,9 @@ def _early_draws(tx: Tracer) -> int:
 
 
 def check_early_draws(tx: Tracer) -> None:
-    if notes(tx).early_draws and notes(tx).early_draws[0] != _early_draws(tx):
+    if (noted := notes(tx).early_draws) and noted[0] != _early_draws(tx):
         decline(
-            f"the `raise` at {notes(tx).early_draws[1]} depends on tensor values, and a later draw from Python's "
+            f"the `raise` at {noted[1]} depends on tensor values, and a later draw from Python's "
             "or NumPy's generators would be made although it raises. Draw before the check."
         )
 

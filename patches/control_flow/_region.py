@@ -14,7 +14,7 @@ from torch.fx import Node, Proxy
 from dynamo_polyfills.hooks import carried, effects, nodes, retry, schemas
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _symbols, _tracking
+from . import _aliases, _layouts, _symbols, _tracking
 from ._graph import (
     Replan,
     decline,
@@ -75,6 +75,7 @@ class Region:
         with self.entered(), self._journalled(), carried.joined(tx) as states:
             if planned(isolate) or (truth is not None and planned(ISOLATE_ALL)):
                 self.stand_ins.replace_locals(truth)
+                _layouts.note_stand_ins(tx, self.stand_ins)
             given = dict(tx.symbolic_locals)
             try:
                 body()

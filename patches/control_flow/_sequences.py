@@ -13,7 +13,7 @@ from torch._dynamo import variables as kinds
 from dynamo_polyfills.hooks import nodes, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _symbols
+from . import _layouts, _symbols
 from ._graph import call, decline, fake, is_tensor, number_type, to_number, to_tensor
 from ._symbols import CPU, arithmetic, is_dynamic
 
@@ -139,7 +139,7 @@ def _rows(tx: Tracer, tensor: Variable) -> Sequence:
         else:
             chosen = call(tx, "to", call(tx, "reshape", as_tensor(tx, index), 1), device)
             row = call(tx, "squeeze", call(tx, "index_select", tensor, 0, chosen), 0)
-        _aliases.note_copy(tx, row, [fake(tensor)])
+        _layouts.note_row(tx, row, tensor)
         return row
 
     length = size if type(size) is int else to_tensor(tx, size, CPU)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -70,3 +70,31 @@ def dense_order(tensor: torch.Tensor, exactly: bool = True) -> Order | None:
         return tuple(order)
     rows = zip(steps, steps[1:], sizes[1:], strict=False)
     return plain if all(outer == inner * size for outer, inner, size in rows) else None
+
+
+class Recipe(NamedTuple):
+    """A layout that a tensor can be copied into: an order of dimensions, or else fixed strides."""
+
+    order: Order | None
+    strides: tuple[int, ...] = ()
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.order is None:
+            return tensor.new_empty_strided(tensor.shape, self.strides).copy_(tensor)
+        return torch.empty_permuted(tensor.shape, self.order, dtype=tensor.dtype, device=tensor.device).copy_(
+            tensor
+        )
+
+
+def recipe(tensor: torch.Tensor) -> Recipe | None:
+    """None if elements may share memory, or the gaps are not fixed."""
+    if (order := dense_order(tensor, exactly=False)) is not None:
+        return Recipe(order)
+    if not all(type(number) is int for number in (*tensor.shape, *tensor.stride())):
+        return None
+    extent = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= extent:
+            return None
+        extent += stride * (size - 1)
+    return Recipe(None, tensor.stride())

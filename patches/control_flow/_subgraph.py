@@ -11,14 +11,12 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, Proxy
-from torch.utils import _pytree as pytree
 
 from dynamo_polyfills.hooks import nodes, variables
-from dynamo_polyfills.hooks.schemas import Operation
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _symbols
+from . import _lists, _symbols
 from ._gates import with_dense_gradient
 from ._graph import (
     ALIGN_GRADIENTS,
@@ -136,33 +134,10 @@ class Operands:
             for node in region.nodes:
                 env[node] = graph.node_copy(node, env.__getitem__)
                 nodes.declare(self.tx, env[node], nodes.behaviour(self.tx, node))
-                _write_one_by_one(env[node], nodes.operations(self.tx, node))
+                _lists.write_one_by_one(env[node], nodes.operations(self.tx, node))
         read_afresh(self.tx, graph, graph.find_nodes(op="placeholder"))
         graph.output(tuple(env[node] for node in region.outputs))
         return GraphModule(self.tx.output.nn_modules, graph)
-
-
-def _write_one_by_one(node: Node, operations: list[Operation]) -> None:
-    """`cond` and `while_loop` fail on a subgraph in which one call writes to a list of tensors."""
-    for called in (each.operator for each in operations if each.operator.namespace == "aten"):
-        places = [
-            i
-            for i, each in enumerate(called._schema.arguments)
-            if each.alias_info and each.alias_info.is_write
-        ]
-        is_list = any(isinstance(called._schema.arguments[i].type, torch.ListType) for i in places)
-        if is_list and getattr(node.target, "__name__", "").partition(".")[0] == called._opname:
-            node.target, node.args = out_of_place, (called._opname.removesuffix("_"), places, *node.args)
-
-
-def out_of_place(name: str, places: list[int], /, *args: Any, **kwargs: Any) -> Any:
-    """`_foreach_add_(xs, 1)` as `for x, new in zip(xs, _foreach_add(xs, 1)): x.copy_(new)`."""
-    targets = pytree.tree_leaves([args[place] for place in places])
-    for target, value in zip(
-        targets, pytree.tree_leaves(getattr(torch.ops.aten, name)(*args, **kwargs)), strict=True
-    ):
-        target.copy_(value)
-    return args[0]
 
 
 def _with_aligned_gradient(node: Node) -> Node:

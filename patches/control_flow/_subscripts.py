@@ -16,7 +16,7 @@ from dynamo_polyfills import releases
 from dynamo_polyfills.hooks import nodes, texts, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from . import _aliases, _symbols
+from . import _layouts, _symbols
 from ._branch import branch
 from ._callback import Marker
 from ._graph import call, fake, is_tensor, notes, number_type, to_number, to_tensor
@@ -33,7 +33,7 @@ def subscript(tx: Tracer, container: Variable, index: Variable, is_written: Vari
         elif is_scalar and notes(tx).regions and fake(container).dim():
             # As a view, the row would have a data-dependent offset, which the operators cannot hold.
             row = call(tx, "squeeze", call(tx, operator.getitem, container, call(tx, "reshape", index, 1)), 0)
-            _aliases.note_copy(tx, row, [fake(container)])
+            _layouts.note_row(tx, row, container)
             return row
     elif (chosen := _by_position(tx, container, index) or _by_key(tx, container, index)) is not None:
         return chosen

@@ -166,7 +166,7 @@ def _guard_answer(call: _Call, values: tuple[list[Any], dict[str, Any]], answer:
         found = cache.peek(cache.key(before if free is None else [*before, owner, *after], kwargs))
         return found is MISSING or found is answer or same(found, answer)
 
-    guards.that(source, agrees, "has another cached result")
+    guards.that(source, agrees, "has another cached result", binding=False)
 
 
 def _run_instead(call: _Call, trial: Trial, is_miss: bool) -> None:
@@ -211,12 +211,14 @@ def _read(call: _Call) -> Variable:
             f"this cached function raises {error!r}, which is not cached. Handle that inside it."
         )
     effects.record_early(tx, recipes.call(entry.use))
-    return objects.read(tx, entry.value)
+    return objects.read(tx, entry.value, binding=False)
 
 
 def _is_ours(tx: Tracer, wrapper: Any) -> bool:
     """Torch's own cached helpers are written to be traced through."""
-    if type(wrapper) is not _WRAPPER or variables.is_export(tx) or wrapper.cache_parameters()["maxsize"] == 0:
+    if type(wrapper) is not _WRAPPER or variables.is_export(tx) or variables.is_captured(tx):
+        return False
+    if wrapper.cache_parameters()["maxsize"] == 0:
         return False
     return (getattr(wrapper, "__module__", None) or "").partition(".")[0] not in ("torch", "typing")
 
@@ -228,7 +230,12 @@ def _call_function(stock: Any, variable: Variable, args: Any, kwargs: Any) -> Va
     notes, mark = effects.ledger(tx).notes, (_is, variable.source)
     if variable.source is not None and "obj" not in vars(variable) and mark not in notes:
         notes[mark] = True
-        guards.that(variable.source, functools.partial(_is, variable.wrapper_obj), "is another function")
+        guards.that(
+            variable.source,
+            functools.partial(_is, variable.wrapper_obj),
+            "is another function",
+            binding=False,
+        )
     bound = [variable.obj] if "obj" in vars(variable) else []
     call = _Call(
         tx,

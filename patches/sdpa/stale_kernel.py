@@ -36,7 +36,7 @@ def _key(targets: list[Any]) -> str | None:
 
 def _guard(call: calls.Call) -> None:
     if not variables.is_export(call.tx):
-        queries.guard(call.tx, attention_flags)
+        queries.guard(call.tx, attention_flags, binding=False)
         activity.fired(PATCH.id)
 
 

@@ -254,7 +254,7 @@ LAYOUTS = {
     "as_strided": lambda y: y.as_strided((4,), (1,)),
     "view": lambda y: y.view(4),
     "draw": lambda y: torch.rand_like(y).contiguous(),
-    "result": lambda y: y + 1,
+    "two results": lambda y: (y, y[0]),
 }
 
 
@@ -276,6 +276,23 @@ SETTLED = {
 def test_a_later_operator_may_settle_the_strides(name, agrees):
     use = SETTLED[name]
     agrees(lambda x: use(transposed_or_not(x)), (SQUARE,), (-SQUARE,), backend="eager")
+
+
+RESULTS = {
+    "itself": transposed_or_not,
+    "downstream": lambda x: transposed_or_not(x).exp() + transposed_or_not(-x),
+    "nested": lambda x: transposed_or_not(x - 1) if x[0, 1] != 0 else x + 1,
+    "with gaps": lambda x: (x @ x)[:, -1] if x.sum() > 0 else (x + 1)[0],
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_result_has_the_strides_of_its_path(name):
+    program = RESULTS[name]
+    compiled = torch.compile(program, fullgraph=True, backend="aot_eager")
+    for x in (SQUARE, -SQUARE, SQUARE * 0):
+        got, wanted = compiled(x), program(x)
+        assert torch.equal(got, wanted) and got.stride() == wanted.stride()
 
 
 def test_a_write_through_what_is_a_view_on_one_path_only(declines):
