@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -207,15 +207,11 @@ def _classify_higher_order(tx: Tracer, node: Node, name: str, given: frozenset[i
     for module in (modules.get(arg.target) for arg in node.all_input_nodes if arg.op == "get_attr"):
         if isinstance(module, torch.fx.GraphModule):
             inner = behaviour(tx, *module.graph.nodes)
-            inputs = inner.writes & _all_storages(module.graph.find_nodes(op="placeholder"))
+            inputs = inner.writes & storages([*map(_value, module.graph.find_nodes(op="placeholder"))])
             # A subgraph may have been traced on copies of the operands, or for another call.
-            written = inputs if inputs <= given else given
+            written = inner.writes & given if inputs <= given else given
             found |= Behaviour(written, inner.draws, inner.opaque, inner.unknown, inner.checks)
     return found
-
-
-def _all_storages(nodes: Iterable[Node]) -> set[int]:
-    return storages([*map(_value, nodes)])
 
 
 def _is_marked(target: Any) -> bool:

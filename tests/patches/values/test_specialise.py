@@ -200,3 +200,39 @@ def test_a_branch_that_the_backend_rejects_is_specialised():
     compiled = torch.compile(program, fullgraph=True, backend=without_cond)
     for x in (torch.ones(2), -torch.ones(2)):
         assert torch.equal(compiled(x), program(x))
+
+
+WRITES = {
+    "foreach": lambda state: torch._foreach_add_([state], 1),
+    "data": lambda state: state.data.add_(1),
+    "batch norm": lambda state: torch.nn.functional.batch_norm(
+        torch.full((2, 1), 20.0), state, torch.ones(1), training=True
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_value_is_read_after_the_writes_before_it(name):
+    write = WRITES[name]
+
+    def program(x, state):
+        write(state)
+        extra = None if state[0] > 0.5 else x
+        return x + 1 if extra is None else extra * 5
+
+    assert_compiles(program, *((X, torch.tensor([start])) for start in (0.0, -9.0, 0.0)))
+
+
+def test_a_guard_does_not_run_a_custom_operator_in_an_arm():
+    @torch.library.custom_op("values::in_an_arm", mutates_args=())
+    def in_an_arm(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    in_an_arm.register_fake(torch.empty_like)
+
+    def program(x):
+        y = torch.cond(x.sum() > 0, lambda x: in_an_arm(x), lambda x: x.clone(), (x,))
+        return None if (y > 0).all() else y
+
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="may have side effects"):
+        torch.compile(program, fullgraph=True, backend="eager")(X)
