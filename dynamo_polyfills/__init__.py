@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .explanation import Explanation, explain
     from .registry import State, Status, apply, revert, status
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Difference",
     "Explanation",

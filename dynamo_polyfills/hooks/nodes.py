@@ -171,8 +171,9 @@ def _classify(tx: Tracer, node: Node, run: _Run | None) -> Behaviour:
     if isinstance(target, torch._ops.HigherOrderOperator):
         return _classify_higher_order(tx, node, name, given)
     found = Behaviour(opaque="" if node.op == "call_method" or _is_transparent(target) else name)
-    if run and run.operations:
-        return found | _classify_operations(run)
+    if run and run.operations:  # On fake tensors, some composite operators leave their `out` alone.
+        out = frozenset(storages(torch.fx.map_arg(node.kwargs.get("out"), _value)))
+        return found | _classify_operations(run) | Behaviour(out)
     if target is operator.setitem:  # Early releases do not run it.
         return Behaviour(frozenset(storages(node.args[0])))
     is_query = run and _value(node) is not None

@@ -72,6 +72,12 @@ def is_check(operator: Any) -> bool:
     return operator.namespace == "aten" and operator._opname.startswith(_CHECKS)
 
 
+def is_ordered(operator: Any) -> bool:
+    """Whether AOTAutograd threads a token through it, as from torch 2.13 through the checks of `linalg`."""
+    effect_of = getattr(torch._higher_order_ops.effects, "_get_effect", None)
+    return effect_of is not None and effect_of(operator) is not None
+
+
 def is_pure(operator: Any) -> bool:
     """Whether it is known to do nothing but compute, write, draw and raise. Third parties' are not."""
     if operator.namespace not in ("aten", "prims"):

@@ -146,6 +146,8 @@ class _Output:
         if (
             storage(fake(value)) in taken
             or self.order is None
+            or fake(value).is_conj()
+            or fake(value).is_neg()
             or _strides.dense_order(fake(value)) != self.order
         ):
             value = _subgraph.copy_in_order(tx, value, self.order)

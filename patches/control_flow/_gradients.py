@@ -31,7 +31,8 @@ class Flow:
             if node in self.ledger.links:
                 self.edges[node] = [(source.node, when) for source, when in self.ledger.links[node]]
             elif node.op.startswith("call") and node not in self.ledger.entries and _keys(node):
-                self.edges[node] = [(arg, True) for arg in node.all_input_nodes if _keys(arg) - _keys(node)]
+                args = (arg for arg in node.all_input_nodes if (node, arg) not in notes(tx).unrelated)
+                self.edges[node] = [(arg, True) for arg in args if _keys(arg) - _keys(node)]
 
     def reach(self, seeds: dict[Node, Condition]) -> tuple[dict[int, Condition], dict[Node, Condition]]:
         """When the gradient of the seeds arrives at each tensor, and when it passes through each node."""

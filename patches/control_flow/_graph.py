@@ -112,6 +112,8 @@ class Notes:
         """Tensors that were joined under `no_grad`, and that on some path are one which requires grad."""
         self.verdicts: dict[Any, bool] = {}
         """For the autograd edge of a joined tensor: whether it requires grad on every path."""
+        self.unrelated: set[tuple[Node, Node]] = set()
+        """Nodes, each with an argument that it passes no gradient to."""
         self.lowered: set[Node] = set()
         """The nodes that stand for no call of the user's."""
         self.frozen: dict[int, tuple[Variable, str]] = {}

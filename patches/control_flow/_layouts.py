@@ -172,13 +172,13 @@ def _run_on_each_layout(tx: Tracer, node: Node, given: list[torch.Tensor]) -> li
 
 
 def _key(tensor: torch.Tensor) -> Any:
-    return strides(tensor), offset(tensor)
+    return strides(tensor), offset(tensor), tensor.is_conj(), tensor.is_neg()
 
 
 def _resized(option: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """The option's layout at the other's sizes, in a fake that no later operator changes."""
     with like.fake_mode, torch.no_grad():
-        if is_laid_out_like(option, like) and offset(option) == offset(like):
+        if is_laid_out_like(option, like) and _key(option)[1:] == _key(like)[1:]:
             return like.detach()
         if [*map(str, option.shape)] == [*map(str, like.shape)]:
             return option.detach()

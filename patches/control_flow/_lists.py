@@ -29,7 +29,7 @@ def out_of_place(name: str, places: list[int], /, *args: Any, **kwargs: Any) -> 
         return [target.zero_() for target in args[0]]
     if name == "_foreach_copy":
         return [target.copy_(source) for target, source in zip(*args[:2], strict=True)]
-    targets = pytree.tree_leaves([args[place] for place in places])
+    targets = pytree.tree_leaves(kwargs.pop("out", None) or [args[place] for place in places])
     if torch.is_grad_enabled():  # The backward pass may need the old values.
         args = pytree.tree_map(lambda arg: arg.clone() if any(arg is each for each in targets) else arg, args)
     values = pytree.tree_leaves(getattr(torch.ops.aten, name)(*args, **kwargs))

@@ -149,6 +149,10 @@ class _Loop:
         tx, body, differentiable = self.tx, self.body, is_differentiable(lasts)
         if differentiable and releases.current() < (2, 9) and not variables.is_export(tx):
             decline("a data-dependent loop needs a gradient, which takes torch 2.9. Use `torch.no_grad()`.")
+        if not variables.is_export(tx) and is_differentiable(
+            [last for last in lasts if fake(last).is_complex()]
+        ):
+            decline("a data-dependent loop needs the gradient of a complex tensor. Carry its `view_as_real`.")
         with body.entered():
             going, again = new_input(tx, (), torch.bool, CPU), to_tensor(tx, body.changes[VALUE], CPU)
         columns = [_Column(going, to_tensor(tx, variables.constant(True), CPU), again), *extras]

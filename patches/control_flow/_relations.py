@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks import nodes, variables
+from dynamo_polyfills.hooks import nodes, schemas, variables
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer
 
@@ -41,6 +41,12 @@ def gradient_rows(tx: Tracer, region: Region, outputs: list[Node]) -> list[Row]:
             f"a data-dependent branch or loop needs a gradient, so the backward pass would run {does.opaque} "
             "a second time, and that may have side effects. Call it outside."
         )
+    for called in (each.operator for node in region.nodes for each in nodes.operations(tx, node)):
+        if schemas.is_ordered(called):
+            decline(
+                "a data-dependent branch or loop needs a gradient, which this torch cannot take past "
+                f"{called}. Call it outside, or use the `_ex` form of a `torch.linalg` function."
+            )
     flow = Flow(tx, region.tracer)
     return [list(flow.sources(node)) for node in outputs]
 

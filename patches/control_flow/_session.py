@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,6 +45,7 @@ def _hooks() -> Iterator[Undo]:
     yield from _questions.hooks()
     yield tensors.intercept_nodes(_layouts.follow)
     yield tensors.intercept_nodes(_tracking.check_use)
+    yield tensors.intercept_nodes(_tracking.note_unrelated)
     yield cache_keys.vouch_for(copy_if)
     yield wrap(kinds.TensorVariable, "method___setitem__", _differentiate_item_store)
 
@@ -122,7 +124,12 @@ def _differentiate_item_store(stock: Any, tensor: Any, args: Any, kwargs: Any) -
     """Early releases do not carry out `x[i] = v` on the fake tensor, whose gradient we read."""
     target, value, before = fake(tensor), args[-1].realize(), fake(tensor).grad_fn
     result = stock(*args, **kwargs)
-    if target.grad_fn is before and is_tensor(value) and is_differentiable([value]):
+    if not torch.is_grad_enabled():
+        tx = tracing.current()
+        _tracking.note_untracked(
+            tx, tx.output.graph.find_nodes(op="call_function", target=operator.setitem)[-1]
+        )
+    elif target.grad_fn is before and is_tensor(value) and is_differentiable([value]):
         if target.is_floating_point():
             with target.fake_mode:
                 target.add_(fake(value).sum().to(target))

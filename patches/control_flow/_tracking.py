@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from dynamo_polyfills.hooks import nodes
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from ._graph import decline, line, notes, tensors
@@ -57,6 +58,35 @@ def note_write(tx: Tracer, tensor: torch.Tensor, before: Any) -> None:
     for each in (tensor, tensor._base) if tensor._is_view() else (tensor,):
         if each.grad_fn is not None and edge(each) != before:
             notes(tx).verdicts[edge(each)] = before is not None and _always_tracked(tx, before)
+
+
+def note_unrelated(tx: Tracer, node: Node, stock: Callable[[], Variable]) -> Variable:
+    """Trace a node, and note the arguments that get no gradient from it, as `w` in `x.type_as(w)`."""
+    if not torch.is_grad_enabled():
+        note_untracked(tx, node)
+        return stock()
+    given = {
+        arg: {edge(t) if t.grad_fn else id(t) for t in tensors(arg) if t.requires_grad}
+        for arg in node.all_input_nodes
+    }
+    result, known = stock(), set[Any]().union(*given.values())
+    does = nodes.behaviour(tx, node) if len(known) > 1 and nodes.is_plain_call(node) else None
+    if does is None or does.writes or does.opaque or node in notes(tx).lowered:
+        return result
+    pending, seen = [edge(t) if t.grad_fn else id(t) for t in tensors(node) if t.requires_grad], set()
+    while pending:
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            if step not in known and type(step) is tuple:
+                parents = (each for each in step[0].next_functions if each[0])
+                pending += [id(p.variable) if hasattr(p, "variable") else (p, place) for p, place in parents]
+    notes(tx).unrelated.update((node, arg) for arg, edges in given.items() if edges.isdisjoint(seen))
+    return result
+
+
+def note_untracked(tx: Tracer, node: Node) -> None:
+    """For a node under `no_grad`. What it writes to may require grad all the same."""
+    notes(tx).unrelated.update((node, arg) for arg in node.all_input_nodes)
 
 
 def check_use(tx: Tracer, node: Node, stock: Callable[[], Variable]) -> Variable:

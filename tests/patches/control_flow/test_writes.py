@@ -170,6 +170,24 @@ def test_no_hook_runs_for_the_arm_not_taken(backend):
     like_eager(scenario, backend)
 
 
+def test_an_argument_that_lends_only_its_dtype_gets_no_gradient(agrees):
+    def program(x, like):
+        return x.type_as(like).cumsum(0) if x.sum() > 0 else x.float() * like
+
+    agrees(program, *((x.double().requires_grad_(), UP.clone().requires_grad_()) for x in (UP, DOWN)))
+
+
+def test_no_gradient_passes_through_a_write_under_no_grad(agrees):
+    def program(x, other):
+        y = x * 2
+        with torch.no_grad():
+            y.add_(other)
+            y[0] = other[0]
+        return y.cumsum(0) if x.sum() > 0 else y * other
+
+    agrees(program, *((x.clone().requires_grad_(), UP.clone().requires_grad_()) for x in (UP, DOWN)))
+
+
 def test_an_input_with_a_history_that_one_path_leaves_out(declines):
     history = torch.ones(3, requires_grad=True) * 2
     declines(lambda x, h: x * h if x.sum() > 0 else x * 2, "history of its own", UP, history)
