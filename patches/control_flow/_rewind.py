@@ -21,6 +21,7 @@ _METHODS = (types.FunctionType, classmethod, staticmethod, property)
 _SETS_UP = ("__init__", "__init_subclass__")
 _MOST = 200_000
 """The search goes breadth first, and stops before it has copied a data set that the model refers to."""
+_BY_NAME = {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "eval", "exec"}
 
 
 class Snapshot:
@@ -30,14 +31,20 @@ class Snapshot:
         self._contents: dict[int, tuple[Any, Any]] = {}
         self._names: dict[tuple[int, str], tuple[Any, Any]] = {}
         self._seen: dict[int, Any] = {}
-        self._used = {"forward"}
+        self._used = {"forward", *vars(torch.nn.Module())}
         self._methods: dict[str, list[Any]] = collections.defaultdict(list)
         """Those whose name no code has used so far. Most of a library's methods are never reached."""
+        self._attributes: dict[str, list[Any]] = collections.defaultdict(list)
+        """Likewise. What the model only holds, such as a trainer, may be at work in another thread."""
+        self._room = 10 * _MOST
+        """How many more elements may be copied."""
         pending = collections.deque[Any]([model])
         while pending and len(self._seen) < _MOST:
             if id(item := pending.popleft()) not in self._seen:
                 self._seen[id(item)] = item
-                pending.extend(part for part in self._visit(item) if not issubclass(type(part), _LEAVES))
+                # An export that needs no second trace must not fail here. `holds` tells what is missing.
+                with contextlib.suppress(Exception):
+                    pending.extend(part for part in self._visit(item) if not issubclass(type(part), _LEAVES))
 
     def _visit(self, item: Any) -> list[Any]:
         """Copy what can change in one object, and return the objects that it leads to."""
@@ -50,18 +57,41 @@ class Snapshot:
             imported = [sys.modules[name] for name in names if name in sys.modules]
             self._used |= names
             held += [method for name in names for method in self._methods.pop(name, ())]
+            reached = [*self._attributes] if names & _BY_NAME else names
+            held += [value for name in reached for value in self._attributes.pop(name, ())]
             return held + self._named([item.__globals__, *imported], names)
         if issubclass(kind, types.ModuleType) or (
             issubclass(kind, type) and frames.is_library(item.__module__)
         ):
             return []
+        if (size := _size(item)) > min(self._room, _MOST):
+            return []
         if (content := _content(item)) is not None:
-            self._contents[id(item)] = item, content
+            self._contents[id(item)], self._room = (item, content), self._room - size
         if issubclass(kind, type):
             return [*item.__bases__, *self._members(item)]
         with contextlib.suppress(AttributeError):
-            return [object.__getattribute__(item, "__dict__"), kind, *gc.get_referents(item)]
+            own = object.__getattribute__(item, "__dict__")
+            return [
+                *self._within(own, kind),
+                kind,
+                *(part for part in gc.get_referents(item) if part is not own),
+            ]
         return gc.get_referents(item)
+
+    def _within(self, own: dict[str, Any], kind: type) -> Iterator[Any]:
+        """An instance's attributes. All count if its class inherits code that the search does not read."""
+        bases = [base for base in kind.__mro__ if base not in (object, torch.nn.Module)]
+        is_read = bases and not any(frames.is_library(base.__module__) for base in bases)
+        if self._used & _BY_NAME or not is_read or type(own) is not dict:
+            yield own
+            return
+        self._contents[id(own)] = own, (content := dict(own))
+        for name, value in content.items():
+            if name in self._used:
+                yield value
+            else:
+                self._attributes[name].append(value)
 
     def _members(self, kind: type) -> Iterator[Any]:
         for name, member in list(vars(kind).items()):
@@ -77,7 +107,10 @@ class Snapshot:
         """The globals with these names, also those in the modules among them."""
         found, done = [], set()
         for scope in scopes:
-            scope = scope if type(scope) is dict else getattr(scope, "__dict__", {})
+            if issubclass(type(scope), types.ModuleType):  # A plain read would run a lazy import.
+                scope = types.ModuleType.__getattribute__(scope, "__dict__")
+            if type(scope) is not dict:
+                continue
             if id(scope) not in done and not frames.is_library(scope.get("__name__")):
                 done.add(id(scope))
                 self._names.update({(id(scope), name): (scope, scope.get(name, _ABSENT)) for name in names})
@@ -138,6 +171,11 @@ def _is_array(item: Any) -> bool:
     return type(item) is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
+def _size(item: Any) -> int:
+    is_container = issubclass(type(item), (dict, list, collections.deque, set, tuple))
+    return int(item.size if _is_array(item) else _base(item).__len__(item) if is_container else 0)
+
+
 def _content(item: Any) -> Any:
     """A copy, or None for what is not copied."""
     kind = type(item)
@@ -149,12 +187,12 @@ def _content(item: Any) -> Any:
         return dict(vars(item))
     if kind is types.CellType:
         return dict(zip(["cell_contents"], gc.get_referents(item), strict=False))
-    return item.copy() if _is_array(item) and item.flags.writeable and item.size <= _MOST else None
+    return item.copy() if _is_array(item) and item.flags.writeable else None
 
 
 def _base(item: Any) -> Any:
     """The built-in class, whose methods run no code of the user's."""
-    kinds = (collections.OrderedDict, dict, list, collections.deque, set)
+    kinds = (collections.OrderedDict, dict, list, collections.deque, set, tuple)
     return next(kind for kind in kinds if issubclass(type(item), kind))
 
 

@@ -1,15 +1,18 @@
 """A model that non-strict export traces twice gives the program that one trace would have given."""
 
 import collections
+import importlib.util
 import itertools
 import sys
 import threading
+import tracemalloc
 import types
 
 import numpy as np
 import pytest
 import torch
 import torch.export._trace
+from dynamo_polyfills.patches.control_flow._rewind import Snapshot
 from torch import nn
 
 from dynamo_polyfills.hooks import variables
@@ -243,3 +246,43 @@ def test_another_thread_compiles_as_ever(monkeypatch):
     monkeypatch.setattr(torch.export._trace, name, meanwhile)
     export(lambda _, x: x * 2 if x.sum() > 0 else x)
     assert_same([outcomes, log], [[UP + 1], [1]])
+
+
+class Unbound:
+    @property
+    def __dict__(self):
+        raise RuntimeError("working outside of a request")
+
+
+def test_an_odd_object_does_not_stop_an_export(tmp_path, monkeypatch):
+    (path := tmp_path / "optional.py").write_text("raise ImportError")
+    spec = importlib.util.spec_from_file_location("optional", path)
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    spec.loader.exec_module(optional := importlib.util.module_from_spec(spec))
+    monkeypatch.setitem(globals(), "optional_library", optional)
+    request = Unbound()
+
+    def step(self, x):
+        return x + 1 if x.dim() else globals()["optional_library"].run(request)
+
+    assert_same(export(step).module()(UP), UP + 1)
+
+
+def test_a_data_set_is_not_copied():
+    images = list(np.zeros((1000, 300, 300), "float32"))
+    model = Model(lambda _, x: x * len(images))
+    tracemalloc.start()
+    try:
+        Snapshot(model)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_what_the_model_only_holds_is_not_rewound():
+    model = Model(lambda _, x: x)
+    model.jobs = [1, 2]
+    snapshot = Snapshot(model)
+    model.jobs.pop()  # As a worker thread would.
+    with snapshot.rewound():
+        assert model.jobs == [1]
