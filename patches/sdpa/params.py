@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -92,35 +93,40 @@ def _without_guesses() -> Iterator[None]:
         yield
 
 
-def _misalignment(tensor: torch.Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.element_size() % _ALIGNMENT
+def _start(tensor: torch.Tensor) -> Any:
+    return tensor.storage_offset() * tensor.element_size()
 
 
-def ALIGNMENT_MATCH(builder: Any, guard: Any, expected: int) -> None:
+def _alignments(tensor: torch.Tensor, shifts: tuple[int, ...]) -> list[int]:
+    """Of the views that start so many bytes after the tensor."""
+    return [math.gcd(int(_start(tensor)) + shift, _ALIGNMENT) for shift in shifts]
+
+
+def ALIGNMENT_MATCH(builder: Any, guard: Any, shifts: tuple[int, ...], expected: tuple[int, ...]) -> None:
     """Builds the guard. It has no closure, so that `aot_compile` can save it."""
     name = guards.name_of(guard.originating_source)
-    text = f"{name} starts {expected} bytes after a multiple of {_ALIGNMENT}"
-    guards.add_last_check(builder, lambda tensor: _misalignment(tensor) == expected, [name], text)
+    text = f"the views of {name} are aligned to {expected} bytes"
+    guards.add_last_check(builder, lambda tensor: _alignments(tensor, shifts) == [*expected], [name], text)
 
 
 def _guard_offsets(tx: Tracer, params: Any) -> None:
     """From 2.14 the check may want aligned tensors, and Dynamo does not guard an input's storage offset."""
     checked = [getattr(params, name) for name in _TENSORS]
     for node in tensors.graph_inputs(tx):
-        if any(tensors.share_storage(node.meta["example_value"], tensor) for tensor in checked):
-            given = node.meta["grapharg"]
-            guards.custom(
-                given.source, functools.partial(ALIGNMENT_MATCH, expected=_misalignment(given.example))
-            )
+        fake, given = node.meta["example_value"], node.meta["grapharg"]
+        views = [tensor for tensor in checked if tensors.share_storage(fake, tensor) and not tensor.is_cpu]
+        if shifts := tuple({int((_start(view) - _start(fake)) % _ALIGNMENT) for view in views}):
+            expected = tuple(_alignments(given.example, shifts))
+            guards.custom(given.source, functools.partial(ALIGNMENT_MATCH, shifts=shifts, expected=expected))
 
 
 def _check(call: calls.Call) -> Variable:
     args, kwargs = [*map(_stand_in, call.args)], {name: _stand_in(arg) for name, arg in call.kwargs.items()}
     queries.guard(call.tx, attention_flags)
-    for arg in (*args, *kwargs.values()):
-        if isinstance(arg, cuda.SDPAParams) and releases.current() >= (2, 14):
-            _guard_offsets(call.tx, arg)
     try:
+        for arg in (*args, *kwargs.values()):
+            if isinstance(arg, cuda.SDPAParams) and releases.current() >= (2, 14):
+                _guard_offsets(call.tx, arg)
         with call.tx.fake_mode, torch._dispatch.python.enable_python_dispatcher(), _without_guesses():
             return variables.constant(bool(call.function(*args, **kwargs)))
     except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode:

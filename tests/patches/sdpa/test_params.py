@@ -171,14 +171,27 @@ def test_a_size_from_data_is_not_guessed(monkeypatch):
 @pytest.mark.torch("2.14-2.16")
 def test_the_answer_follows_the_storage_offset(monkeypatch):
     def ask(row):
-        q = row.view(1, 1, 2, 8)
-        return q + cuda.can_use_efficient_attention(SDPAParams(q, q, q, None, 0.0, False, False))
+        q = row[1:].view(1, 1, 2, 8)
+        return torch.ones(1) + cuda.can_use_efficient_attention(SDPAParams(q, q, q, None, 0.0, False, False))
 
     def scenario(wrap):
         step = wrap(ask)
-        return [step(torch.arange(32.0)[start : start + 16]) for start in (0, 1, 4, 5)]
+        return [step(torch.empty(32, device="meta")[start : start + 17]) for start in (0, 1, 3, 4, 7)]
 
     monkeypatch.setattr(
         torch._C, "_can_use_mem_efficient_attention", lambda p, debug: p.query.storage_offset() % 4 == 0
     )
     assert_scenario(scenario, backend="eager")
+
+
+@pytest.mark.torch("2.14-2.16")
+@pytest.mark.parametrize(("device", "graphs"), [("cpu", 1), ("meta", 4)])
+def test_offsets_that_are_aligned_alike_share_a_graph(device, graphs):
+    def ask(q):
+        return q + cuda.can_use_efficient_attention(SDPAParams(q, q, q, None, 0.0, False, False))
+
+    counter, memory = torch._dynamo.testing.CompileCounter(), torch.zeros(32, device=device).half()
+    step = torch.compile(ask, fullgraph=True, backend=counter)
+    for start in range(16):
+        step(memory[start : start + 8].view(1, 1, 1, 8))
+    assert counter.frame_count == graphs
