@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from dynamo_polyfills.hooks import calls, guards, objects, queries, variables
-from dynamo_polyfills.hooks.variables import Variable
+from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_scenario
 
@@ -22,6 +22,12 @@ def _value(name: str) -> str | None:
 
 def _is_set(name: str) -> bool:
     return name in os.environ
+
+
+def _ask(tx: Tracer, question: Callable[[str], Any], name: str) -> Variable:
+    """Stock torch compiles this too, and a saved function is often loaded in another environment."""
+    queries.guard(tx, question, name, binding=False)
+    return queries.fold(tx, question, name)
 
 
 def _look_up(call: calls.Call) -> Variable | None:
@@ -38,8 +44,8 @@ def _look_up(call: calls.Call) -> Variable | None:
     if objects.changed(call.tx, [os.environ]):
         return None
     if call.function is _KIND.__contains__:
-        return queries.ask(call.tx, _is_set, name)
-    value = queries.ask(call.tx, _value, name)
+        return _ask(call.tx, _is_set, name)
+    value = _ask(call.tx, _value, name)
     if value.as_python_constant() is not None:
         return value
     if call.function is _KIND.__getitem__:

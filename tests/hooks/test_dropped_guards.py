@@ -3,6 +3,7 @@
 import functools
 import io
 import logging
+import os
 import threading
 import types
 
@@ -189,6 +190,18 @@ def test_what_stock_compiles_raises_nothing_new(build):
     run = build(attend, x)
     with sdpa_kernel(SDPBackend.MATH):
         assert_same(run(x), attend(x))
+
+
+def by_environment(x):
+    return x * int(os.getenv("DROPPED_GUARDS_GAIN", "2"))
+
+
+@pytest.mark.torch("2.7-2.16")
+@UNGUARDED
+def test_another_environment_raises_nothing_new(build, monkeypatch):
+    run = build(by_environment, X)
+    monkeypatch.setenv("DROPPED_GUARDS_GAIN", "02")
+    assert_same(run(X), by_environment(X))
 
 
 @AHEAD
