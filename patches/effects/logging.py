@@ -109,11 +109,16 @@ def _logged_error(call: calls.Call, name: str) -> Variable | None:
     given = call.kwargs.get("exc_info")
     if given is not None and issubclass(recipes.kind_of(given), BaseException):
         return given.realize() if tracing.notes(call.tx, _Raises) else None
-    if not len(call.tx.exn_vt_stack):
+    if (handled := _handled(call.tx)) is None:
         return None
     if given is not None and recipes.kind_of(given) is tuple:
         variables.decline("exc_info is a tuple, whose traceback the trace lacks. Pass the exception.")
-    return call.tx.exn_vt_stack[-1] if known(call, -1, "exc_info", name == "exception") else None
+    return handled if known(call, -1, "exc_info", name == "exception") else None
+
+
+def _handled(tx: Tracer) -> Variable | None:
+    """The exception of the enclosing `except` block. Early releases keep one stack of them for each frame."""
+    return next((frame.exn_vt_stack[-1] for frame in tracing.stack(tx) if len(frame.exn_vt_stack)), None)
 
 
 class _Raises(list[tuple[Tracer, Any]]):
@@ -130,7 +135,7 @@ def _with_traceback(tx: Tracer, error: Variable) -> recipes.Recipe:
     passed = [(frame, step) for frame, step in tracing.notes(tx, _Raises) if frame in tracing.stack(tx)]
     step = passed[0][1] if len(passed) == 1 else None
     is_plain = step and (step.opname, step.arg) == ("RAISE_VARARGS", 1)
-    if not is_plain or error.source is not None or _came_from_inside(tx, passed[0]):
+    if not is_plain or error is not _handled(tx) or _has_history(error) or _came_from_inside(tx, passed[0]):
         variables.decline(
             "the trace does not know the whole traceback of this exception. Log its text, without exc_info."
         )
@@ -142,6 +147,11 @@ def _with_traceback(tx: Tracer, error: Variable) -> recipes.Recipe:
         return exception.with_traceback(types.TracebackType(None, frame, offset, line))
 
     return recipes.call(raised, recipes.snapshot(tx, error))
+
+
+def _has_history(error: Variable) -> bool:
+    cause = getattr(error, "__cause__", None)
+    return error.source is not None or (cause is not None and recipes.kind_of(cause) is not type(None))
 
 
 def _came_from_inside(tx: Tracer, passed: tuple[Tracer, Any]) -> bool:

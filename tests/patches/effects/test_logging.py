@@ -345,3 +345,39 @@ def test_cuda_graphs_stay_whole():
 
     assert_scenario(scenario, backend="inductor", mode="reduce-overhead")
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.torch("2.8-2.16")
+def test_only_the_handled_exception_gets_its_traceback():
+    def another(x):
+        try:
+            raise ValueError("bad option")
+        except ValueError:
+            LOG.error("falling back", exc_info=KeyError("never raised"))
+        return x + 1
+
+    def with_a_cause(x):
+        error = ValueError("bad option")
+        error.__cause__ = KeyError("bias")
+        try:
+            raise error
+        except ValueError:
+            LOG.exception("falling back")
+        return x + 1
+
+    logs_alike(another, fullgraph=False)
+    logs_alike(with_a_cause, fullgraph=False)
+
+
+def test_a_helper_logs_its_callers_exception():
+    def report():
+        LOG.exception("falling back")
+
+    def fn(x):
+        try:
+            raise ValueError("bad option")
+        except ValueError:
+            report()
+        return x + 1
+
+    logs_alike(fn)
