@@ -11,6 +11,7 @@ import functools
 import math
 import operator
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,17 +34,18 @@ _OPERATORS = [
     for prefix in ("", "i")
 ]
 _POPULATION = {"choice": "seq", "choices": "population", "sample": "population", "shuffle": "x"}
-_SEQUENCES = (list, tuple, range, str, bytes, collections.deque, torch.Size)
-_INDEXED = (torch.Tensor, torch.nn.ModuleList, torch.nn.Sequential)
-"""`choice` and `choices` take these too, but `sample` raises."""
+_SEQUENCES = (list, tuple, range, str, bytes, collections.deque, collections.UserList, torch.Size)
+_INDEXED = (torch.Tensor, torch.nn.ModuleList, torch.nn.ParameterList, torch.nn.Sequential)
+"""`choice` and `choices` take these and NumPy arrays too, but `sample` raises."""
 
 
-def _is_sequence(kind: type) -> bool:
+def _is_sequence(kind: type, name: str) -> bool:
     """Whether `population[i]` is known to be the i-th member that a loop gives, which in a dict it is not."""
     reads = ("__getitem__", "__iter__", "__len__")
+    indexed = (*_INDEXED, getattr(sys.modules.get("numpy"), "ndarray", list))
     return any(
-        issubclass(kind, base) and all(getattr(kind, name) is getattr(base, name) for name in reads)
-        for base in _SEQUENCES
+        issubclass(kind, base) and all(getattr(kind, read) is getattr(base, read) for read in reads)
+        for base in (*_SEQUENCES, *(indexed if name.startswith("choice") else ()))
     )
 
 
@@ -63,7 +65,7 @@ def _select(generator: Generator, call: calls.Call) -> Variable:
     kind = recipes.kind_of(population)
     if name == "shuffle" and kind is not list:
         variables.decline("only a list is shuffled in a trace. For a tensor, use torch.randperm.")
-    if not _is_sequence(kind) and not (name.startswith("choice") and kind in _INDEXED):
+    if not _is_sequence(kind, name):
         variables.decline(f"random.{name} is not traced on a {kind.__name__}. Pass a list of its members.")
     if kind is range:
         members = range(
@@ -83,7 +85,7 @@ def _select(generator: Generator, call: calls.Call) -> Variable:
 
 
 def _members(population: Any) -> list[Any]:
-    return [*population]
+    return [member for member in population]  # noqa: C416 (some releases cannot unpack a `ParameterList`)
 
 
 def _refill(population: list[Any], members: list[Any]) -> None:

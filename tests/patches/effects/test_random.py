@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -149,3 +150,25 @@ def test_a_foreach_write_to_a_drawn_tensor_declines(declines):
         return pair
 
     declines("in place", fn, X)
+
+
+class Layers(torch.nn.ModuleList):
+    pass
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        np.array([1.0, 2.0], "float32"),
+        torch.nn.ParameterList([torch.ones(1), torch.zeros(1)]),
+        torch.nn.Parameter(torch.arange(3.0)),
+        Layers([torch.nn.Tanh(), torch.nn.ReLU()]),
+    ],
+    ids=lambda members: type(members).__name__,
+)
+def test_a_choice_among_what_indexes_as_it_iterates(members):
+    def draw(x, r):
+        member = r.choice(members)
+        return member(x) if isinstance(members, Layers) else x * member
+
+    draws_alike(draw, own=True, backend="eager")
