@@ -23,6 +23,8 @@ from .recipes import Recipe, Run
 from .variables import Tracer, Variable
 
 _AS_BREAKS = "effects break the graph"
+_MAY_ALIAS = ("contiguous", "cpu", "cuda", "detach", "float", "reshape", "to", "view")
+"""Methods that do no work where their result shares the tensor's memory."""
 
 
 @dataclass(eq=False)
@@ -84,10 +86,16 @@ def nesting(tx: Tracer) -> int:
 
 def work(tx: Tracer) -> list[Any]:
     """The nodes so far that may take time or warn. Snapshots, sizes and switches such as `no_grad` do not."""
+    from . import scopes
+
     switches = (
         torch._C._set_grad_enabled,
         torch.amp.autocast_mode._enter_autocast,
         torch.amp.autocast_mode._exit_autocast,
+        torch.autograd.grad_mode._enter_inference_mode,
+        torch.autograd.grad_mode._exit_inference_mode,
+        scopes.enter_scope,
+        scopes.exit_scope,
     )
 
     def is_idle(node: Any) -> bool:
@@ -95,7 +103,9 @@ def work(tx: Tracer) -> list[Any]:
         is_size = isinstance(value, torch.Size) or (
             isinstance(value, torch.types.py_sym_types) and value.node.has_hint()
         )
-        return is_size or recipes.SNAPSHOT in node.meta or node.target in switches
+        is_alias = node.op == "call_method" and node.target in _MAY_ALIAS
+        is_alias = is_alias and nodes.storages(node) == nodes.storages(node.args[0])
+        return is_size or is_alias or recipes.SNAPSHOT in node.meta or node.target in switches
 
     every = (node for tracer in tx.output.tracers for node in tracer.graph.nodes)
     return [node for node in every if node.op.startswith("call_") and not is_idle(node)]

@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 X = torch.tensor([1.0, -2.0, 3.0])
 
@@ -140,3 +141,18 @@ def test_the_device_is_waited_for_before_each_reading(monkeypatch):
 
 def test_sections_decline(declines):
     declines("sections", lambda x: (time.time(), x + 1, time.time(), x + 2, time.time()), X)
+
+
+def test_aliases_and_blocks_are_not_work():
+    def fn(x):
+        with torch.inference_mode(), sdpa_kernel(SDPBackend.MATH):
+            x, start = x.to("cpu").float(), time.time()
+            x, taken = x * 2, time.time() - start
+        return x.detach(), taken
+
+    result, taken = torch.compile(fn, fullgraph=True, backend="eager")(X)
+    assert torch.equal(result, X * 2) and taken >= 0
+
+
+def test_a_conversion_that_copies_is_work(declines):
+    declines("sections", lambda x: (x.to(torch.int64), time.time(), x + 1, time.time()), X)
