@@ -38,6 +38,19 @@ def widen(tx: Tracer, node: torch.fx.Node, function: Callable[..., Any]) -> None
         node.args = tuple(_as_float(tx, node, arg, dtype) for arg in node.args)
 
 
+def narrow(tx: Tracer, node: torch.fx.Node, from_numpy: list[bool]) -> None:
+    """Beside a tensor, a `float64` scalar of NumPy's counts as a Python float and does not set the dtype."""
+    values = torch.fx.map_arg(node.args, lambda arg: arg.meta.get("example_value"))
+    if node.kwargs or sorted(from_numpy) != [False, True] or not all(map(torch.is_tensor, values)):
+        return
+    place = from_numpy.index(True)
+    scalar, other = values[place], values[1 - place]
+    if scalar.dim() == 0 and scalar.dtype == torch.float64:
+        dtype = torch.result_type(other, 1.0)
+        if dtype != torch.result_type(other, scalar):
+            node.update_arg(place, _as_float(tx, node, node.args[place], dtype))
+
+
 def _one_like(numpy: Any, value: Any) -> Any:
     """An integer that NumPy promotes as it does `value`, or None if that is no integer."""
     if isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex()):

@@ -143,8 +143,18 @@ def _index(call: calls.Call) -> Variable | None:
     return None
 
 
+def _is_arithmetic(node: Any) -> bool:
+    """Whether it is NumPy's arithmetic, which gives a scalar and never an array without dimensions."""
+    with contextlib.suppress(Unknown, StopIteration):
+        function = _original(getattr(node, "target", None))
+        return function is operator.truediv or isinstance(function, sys.modules["numpy"].ufunc)
+    return False
+
+
 def _promote(tx: Tracer, node: torch.fx.Node, stock: Callable[[], Variable]) -> Variable:
     if retry.in_force():
+        if not type(node.target).__name__.startswith("numpy_"):
+            _numpy_dtypes.narrow(tx, node, [*map(_is_arithmetic, node.args)])
         with contextlib.suppress(Unknown, StopIteration):
             given = node.args
             _numpy_dtypes.widen(tx, node, _original(node.target))

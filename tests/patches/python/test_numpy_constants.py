@@ -73,3 +73,13 @@ def test_integers_become_the_floats_that_numpy_makes():
         return torch.tensor(weights), [torch.from_numpy(root) for root in roots], int(np.ceil(np.sqrt(5)))
 
     assert_compiles(fn, (torch.tensor([2, 5]),))
+
+
+@pytest.mark.torch("2.6-2.16")
+def test_a_numpy_scalar_leaves_the_dtype_to_the_tensor():
+    def fn(x):
+        x = x + 1 if x.sum() > 0 else x - 1
+        root = np.sqrt(3)
+        return x.sum() / root, x.long() / root, x.double().sum() / root, x.sum() * np.array(2.0)
+
+    assert_compiles(fn, (X,))
