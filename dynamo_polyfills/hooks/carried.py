@@ -15,6 +15,8 @@ from .variables import Tracer, Variable
 
 DRAWN_BY = "polyfills_drawn_by"
 """In the meta of a node whose random numbers follow from a carried state: the target that it had."""
+JOINED = "polyfills_joined"
+"""In the meta of a branch's result, whose gradient is right only in the backward pass of the whole graph."""
 
 
 @dataclass(eq=False)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ..patch import Undo
-from . import retry
+from . import retry, truths
+from .attributes import combine
 
 Concern = Callable[[retry.Failure], bool]
 
@@ -46,7 +47,9 @@ def setting(**values: bool) -> Undo:
 
 
 def data_dependent_sizes() -> Undo:
-    return setting(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+    return combine(
+        [setting(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True), truths.install()]
+    )
 
 
 def switch_on(name: str) -> retry.Fix:

@@ -207,12 +207,25 @@ def _classify_higher_order(tx: Tracer, node: Node, name: str, given: frozenset[i
     modules, found = output.nn_modules, Behaviour()
     for module in (modules.get(arg.target) for arg in node.all_input_nodes if arg.op == "get_attr"):
         if isinstance(module, torch.fx.GraphModule):
-            inner = behaviour(tx, *module.graph.nodes)
+            inner = behaviour(tx, *_originals(tx, module.graph))
             inputs = inner.writes & storages([*map(_value, module.graph.find_nodes(op="placeholder"))])
             # A subgraph may have been traced on copies of the operands, or for another call.
             written = inner.writes & given if inputs <= given else given
             found |= Behaviour(written, inner.draws, inner.opaque, inner.unknown, inner.checks)
     return found
+
+
+def _originals(tx: Tracer, graph: torch.fx.Graph) -> list[Node]:
+    """Dynamo rebuilds some subgraphs from copies of their nodes, which keep the same fake values."""
+    runs = tracing.notes(tx, _Log).runs
+    unrun = {id(_value(node)) for node in graph.nodes if node not in runs and node.op.startswith("call_")}
+    known = {
+        (id(_value(node)), node.target): node for node in (runs if unrun else ()) if id(_value(node)) in unrun
+    }
+    return [
+        node if node in runs or _value(node) is None else known.get((id(_value(node)), node.target), node)
+        for node in graph.nodes
+    ]
 
 
 def _is_marked(target: Any) -> bool:

@@ -24,7 +24,7 @@ _TOTAL = frozenset(
     """.split()
 )
 """Beside the pointwise operators, those that fail on all values or on none."""
-_TAKE_ANY_NUMBER = ("scalar_tensor", "add", "sub", "rsub", "mul", "div")
+_TAKE_ANY_NUMBER = ("scalar_tensor", "add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne")
 """The others convert a Python number to the tensor's type, and raise if it does not fit."""
 
 
@@ -97,9 +97,11 @@ def cannot_fail(operation: Operation, dynamic_may_be_empty: bool) -> bool:
     if operator.namespace != "aten" or any(map(_is_unbacked, sizes)) or addresses_memory(operator):
         return False
     name = operator._opname.removesuffix("_")
-    if any(map(_is_unbacked, leaves)) and name not in _TAKE_ANY_NUMBER:
+    is_view = operator.is_view or name == "_unsafe_view"
+    numbers = [value for value in operation.given.values() if isinstance(value, _SYMBOLIC) and not is_view]
+    if (numbers or any(map(_is_unbacked, leaves))) and name not in _TAKE_ANY_NUMBER:
         return False
-    if operator.is_view or name == "_unsafe_view":
+    if is_view:
         is_dynamic = any(isinstance(size, torch.SymInt) for size in sizes)
         return not (is_dynamic and dynamic_may_be_empty)
     is_total = torch.Tag.pointwise in operator.tags or name in _TOTAL
@@ -120,7 +122,7 @@ def _passes_on_zeros(operation: Operation, dynamic_size: int) -> bool:
         if torch.is_tensor(value):
             return torch.zeros(shape(value.shape), dtype=value.dtype, device="cpu")
         if isinstance(value, _SYMBOLIC):
-            return value.node.hint or 0
+            return 0
         return shape(value) if name == "size" else "cpu" if name == "device" else value
 
     names = (argument.name for argument in operation.operator._schema.arguments)

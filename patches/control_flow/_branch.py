@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks import effects, variables
+from dynamo_polyfills.hooks import carried, effects, variables
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
@@ -121,6 +121,7 @@ class Join:
             _raising.note_token(tx, self.results["token"], arms)
         for key, relation in gradients.items():
             ledger(tx).links[self.results[key].as_proxy().node] = self._resolve(relation)
+            self.results[key].as_proxy().node.meta[carried.JOINED] = True
         for outer, key, row in zip(written, writes, moments, strict=True):
             when = notes(tx).logic.any(self._when(side, inner) for _, side, inner in row)
             _writes.write_back(tx, outer, self.results[key], when)

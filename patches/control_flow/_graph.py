@@ -112,8 +112,8 @@ class Notes:
         """Tensors that were joined under `no_grad`, and that on some path are one which requires grad."""
         self.verdicts: dict[Any, bool] = {}
         """For the autograd edge of a joined tensor: whether it requires grad on every path."""
-        self.unrelated: set[tuple[Node, Node]] = set()
-        """Nodes, each with an argument that it passes no gradient to."""
+        self.sources: dict[Node, dict[int, set[Node]]] = {}
+        """For the storage of each of a node's results, the arguments that get its gradient, if known."""
         self.lowered: set[Node] = set()
         """The nodes that stand for no call of the user's."""
         self.frozen: dict[int, tuple[Variable, str]] = {}
@@ -197,7 +197,8 @@ def tensors(value: Any) -> list[torch.Tensor]:
 
 
 def storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    is_plain = type(tensor) is torch._subclasses.FakeTensor and torch._C._has_storage(tensor)
+    return tensor.untyped_storage()._cdata if is_plain else min(nodes.storages(tensor), default=id(tensor))
 
 
 def version(tx: Tracer, tensor: torch.Tensor) -> int:

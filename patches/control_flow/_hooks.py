@@ -31,8 +31,8 @@ def skip_without_gradient(accumulator: Any) -> None:
     tables = [
         (leaf._backward_hooks, lambda gradient: gradient is not None),
         (before.hooks_dict_ref(), lambda gradients: gradients[0] is not None),
-        (leaf._post_accumulate_grad_hooks, lambda _: any(arrived)),
-        (after.hooks_dict_ref(), lambda *_: any(arrived)),
+        (leaf._post_accumulate_grad_hooks, lambda _: any(arrived[-1:])),
+        (after.hooks_dict_ref(), lambda *_: any(arrived[-1:])),
     ]
     changed = []
     for table, has_gradient in tables:

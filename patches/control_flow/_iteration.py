@@ -161,4 +161,4 @@ def exhausted(tx: Tracer) -> Variable:
 
 
 def _progress(tx: Tracer) -> Any:
-    return {key: position for key, (_, position) in iterator_positions(tx).items()}, notes(tx).outside_writes
+    return iterator_positions(tx), notes(tx).outside_writes

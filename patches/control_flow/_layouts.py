@@ -116,20 +116,25 @@ def follow(tx: Tracer, node: Node, stock: Callable[[], Variable]) -> Variable:
         return result
     first, does = next(iter(given.values())), nodes.behaviour(tx, node)
     differ = [tensor for tensor in given.values() if _has_other_strides(tx, tensor)]
-    if differ and does.draws:
-        refuse(tx, differ[0], "They decide which element gets which random number")
+    for tensor in differ if does.draws else ():
+        with tx.fake_mode:
+            orders = {strides(torch.empty_like(like)) for like in (tensor, *(o.like for o in of(tx, tensor)))}
+        if does.writes or len(orders) > 1:
+            refuse(tx, tensor, "They decide which element gets which random number")
     reads_memory = any(schemas.addresses_memory(each.operator) for each in nodes.operations(tx, node))
     if reads_memory or before != [*map(_key, given.values())]:
         refuse(tx, first, "A later operator addresses its memory")
     made = [tensor for tensor in tensors(node) if storage(tensor) not in does.writes]
     where = notes(tx).layouts[id(first)].where
-    if does.opaque or does.writes or not nodes.is_plain_call(node):  # It cannot be run again.
+    if not made:
+        return result  # `_questions` sees to numbers.
+    if (
+        does.opaque or len(made) < len(tensors(node)) or not nodes.is_plain_call(node)
+    ):  # It cannot be run again.
         for tensor in made if differ else ():
             note(tx, tensor, [Option(tensor, None), Option(_spread(tensor), None)], where)
         return result
     outcomes = _run_on_each_layout(tx, node, list(given.values()))
-    if not tensors(node):
-        return result  # `_questions` sees to numbers.
     inputs = [tensor for arg in node.all_input_nodes for tensor in tensors(arg)]
     is_view = storage(made[0]) in map(storage, inputs)
     if len(made) == 1 and any(is_alias != is_view for _, is_alias, _ in outcomes):
@@ -160,10 +165,10 @@ def _run_on_each_layout(tx: Tracer, node: Node, given: list[torch.Tensor]) -> li
         )
         function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
         try:
-            with tx.fake_mode, torch._dispatch.python.enable_python_dispatcher():
+            with tx.fake_mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
                 with sizes.suppress_guards(), sizes.ignore_fresh_unbacked_symbols():
                     results = tensors(function(*args, **kwargs))
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             refuse(tx, given[0], f"On one path a later operator fails ({error})")
         outcomes.append(
             (results, bool(results) and storage(results[0]) in nodes.storages((args, kwargs)), when)

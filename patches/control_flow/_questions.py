@@ -17,17 +17,16 @@ import torch
 from torch._dynamo import variables as kinds
 
 from dynamo_polyfills import activity
-from dynamo_polyfills.hooks import calls, instructions, nodes, tensors, variables
+from dynamo_polyfills.hooks import calls, instructions, nodes, tensors, truths, variables
 from dynamo_polyfills.hooks.attributes import wrap
 from dynamo_polyfills.hooks.tracing import current
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
 
 from . import _aliases, _layouts, _tracking
-from ._graph import call, decline, fake, is_tensor, notes, number_type, storage, to_number, to_tensor
+from ._graph import call, decline, fake, is_tensor, notes, storage, to_number
 from ._logic import Condition
 from ._predicate import flag
-from ._symbols import CPU
 
 _SAME_ATTRIBUTES = frozenset(
     """
@@ -182,6 +181,8 @@ def _is_call(asked: calls.Call) -> Variable | None:
 
 def _identity(tx: Tracer, first: Variable, second: Variable, *, negate: bool) -> Variable | None:
     """`first is second`, or None where stock's answer holds on every path."""
+    if (answer := truths.identity(tx, first, second, negate=negate)) is not None:
+        return answer
     if not any(_is_joined(tx, value) for value in (first, second)):
         return None
     first, second = first.realize(), second.realize()
@@ -189,21 +190,15 @@ def _identity(tx: Tracer, first: Variable, second: Variable, *, negate: bool) ->
         when = _when_identical(tx, first, second)
         if isinstance(when, bool):
             return variables.constant(when != negate)
-        same = flag(tx, when, {})
-    elif number_type(first) is number_type(second) is bool:
-        same = call(tx, operator.eq, to_tensor(tx, first, CPU), to_tensor(tx, second, CPU))
-    elif _type(first) is _type(second):
+        return to_number(tx, call(tx, torch.logical_not if negate else torch.clone, flag(tx, when, {})))
+    if _type(first) is _type(second):
         _refuse(tx, first if _is_joined(tx, first) else second, "the answer of `is`")
-    else:
-        return variables.constant(negate)
-    return to_number(tx, call(tx, torch.logical_not if negate else torch.clone, same))
+    return variables.constant(negate)
 
 
 def _is_joined(tx: Tracer, value: Variable) -> bool:
     is_number = value.is_realized() and isinstance(value.unwrap(), kinds.SymNodeVariable)
-    is_chosen = is_number and (
-        number_type(value.unwrap()) is bool or value.as_proxy().node in notes(tx).backing
-    )
+    is_chosen = is_number and value.as_proxy().node in notes(tx).backing
     return is_chosen or id(value.unwrap()) in notes(tx).frozen or _may_be_another(tx, value)
 
 

@@ -5,6 +5,7 @@ That depends on the path, which is known by then, and on the results that the ca
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -46,13 +47,19 @@ class Reach:
         holds = [False, True]
         for flag, then, otherwise in self.steps:
             holds.append(holds[then if flags[flag] else otherwise])
-        needs: dict[Edge, set[Any]] = {}
+        wanted: dict[int, set[Any]] = {}
         for inputs, row in self.groups:
             results = {result for result, place in row.items() if holds[place]}
             if len(results) < self.results and None not in results:
-                needs.update(dict.fromkeys(edges([args[index] for index in inputs]), results))
-        if not needs:
+                wanted.update(dict.fromkeys(inputs, results))
+        if not wanted:
             return
+        # One tensor may be several inputs, as a weight that was tied after compiling is.
+        needs: dict[Edge, set[Any]] = collections.defaultdict(set)
+        always = {id(arg) for index, arg in enumerate(args) if index not in wanted}
+        for index, results in wanted.items():
+            for edge in edges([args[index]] if id(args[index]) not in always else []):
+                needs[edge] |= results
         used: set[int] = set()
         for result in set[Any]().union(*needs.values()):
             for node, place in edges([outputs[result]]):
@@ -77,6 +84,7 @@ def edges(values: Sequence[Any]) -> set[Edge]:
 def _note_use(used: set[int], result: int, place: int, gradients: Sequence[Any]) -> None:
     if gradients[place] is not None:
         used.add(result)
+        torch.autograd.Variable._execution_engine.queue_callback(used.clear)
 
 
 def _without(used: set[int], parents: list[Any], gradients: Sequence[Any], _: Any) -> tuple[Any, ...]:

@@ -71,6 +71,10 @@ class Region:
     def trace(self, body: Body, truth: Variable | None = None) -> Region:
         """`truth` is a `SymBool` that holds whenever the region runs."""
         tx, facts, isolate = self.tx, _symbols.facts(self.tx), ("isolate", self.site)
+        if torch._C._are_functorch_transforms_active():
+            decline(
+                "a data-dependent branch or loop lies inside a `torch.func` transform. Use `torch.where`."
+            )
         notes(tx).has_conditions |= truth is not None
         with self.entered(), self._journalled(), carried.joined(tx) as states:
             if planned(isolate) or (truth is not None and planned(ISOLATE_ALL)):

@@ -14,7 +14,7 @@ from dynamo_polyfills.hooks import cache_keys, effects, fixes, instructions, nod
 from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.patch import Undo
 
-from . import _delivery, _finish, _layouts, _markers, _questions, _symbols, _tracking, _undecided
+from . import _delivery, _finish, _floats, _layouts, _markers, _questions, _symbols, _tracking, _undecided
 from ._graph import Arrival, decline, fake, is_tensor, notes, version
 from ._region import layout
 from ._relations import is_differentiable
@@ -39,13 +39,16 @@ def _hooks() -> Iterator[Undo]:
     yield wrap(side_effects.SideEffects, "check_allowed_side_effect", _allow_in_region)
     yield wrap(side_effects.SideEffects, "store_attr", _note_store)
     yield wrap(side_effects.SideEffects, "mutation", _note_mutation)
+    for name in ("track_mutable", "track_object_existing"):
+        yield wrap(side_effects.SideEffects, name, _note_arrival)
     yield wrap(output_graph.SubgraphTracer, "create_graph_input", _note_input)
     yield wrap(output_graph.OutputGraph, "compile_and_call_fx_graph", _finish_graph)
     yield from _delivery.hooks()
     yield from _questions.hooks()
     yield tensors.intercept_nodes(_layouts.follow)
     yield tensors.intercept_nodes(_tracking.check_use)
-    yield tensors.intercept_nodes(_tracking.note_unrelated)
+    yield tensors.intercept_nodes(_tracking.note_sources)
+    yield wrap(kinds.SymNodeVariable, "create", _floats.create_number)
     yield cache_keys.vouch_for(copy_if)
     yield wrap(kinds.TensorVariable, "method___setitem__", _differentiate_item_store)
 
@@ -104,6 +107,14 @@ def _note_mutation(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
     stock(*args, **kwargs)
 
 
+def _note_arrival(stock: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """An object from outside that an arm is the first to use."""
+    variable = stock(*args, **kwargs)
+    for region in notes(tx).regions if (tx := tracing.current()) else ():
+        region.journal.watch(variable)
+    return variable
+
+
 def _note_input(stock: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
     made = stock(*args, **kwargs)
     if (
@@ -126,9 +137,7 @@ def _differentiate_item_store(stock: Any, tensor: Any, args: Any, kwargs: Any) -
     result = stock(*args, **kwargs)
     if not torch.is_grad_enabled():
         tx = tracing.current()
-        _tracking.note_untracked(
-            tx, tx.output.graph.find_nodes(op="call_function", target=operator.setitem)[-1]
-        )
+        notes(tx).sources[tx.output.graph.find_nodes(op="call_function", target=operator.setitem)[-1]] = {}
     elif target.grad_fn is before and is_tensor(value) and is_differentiable([value]):
         if target.is_floating_point():
             with target.fake_mode:

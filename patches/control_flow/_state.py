@@ -18,6 +18,7 @@ from ._graph import decline, notes
 from ._structure import Unjoinable
 
 UNBOUND = kinds.DeletedVariable()
+_LEAVES = (kinds.TensorVariable, kinds.ConstantVariable, kinds.SymNodeVariable)
 
 
 @dataclass(frozen=True)
@@ -126,8 +127,19 @@ class Journal:
         self.locals, self.globals = dict(tx.symbolic_locals), dict(tx.symbolic_globals)
         self.attributes: dict[Attribute, list[Any]] = {}
         self.items: dict[Items, tuple[Any, Any]] = {}
+        self.reported: set[Items] = set()
         self.fixed, self.settings = _fixed_state(tx), torch._C._dynamo.guards.GlobalStateGuard()
-        self.positions = iterator_positions(tx)
+        self.positions: dict[int, tuple[Variable, Any]] = {}
+        self.watch(_roots(tx))
+
+    def watch(self, roots: Any) -> None:
+        """Dynamo reports some changes to a container only afterwards, and some to an iterator not at all."""
+        for value in reachable(roots):
+            if _is_iterator(value):
+                self.positions.setdefault(id(value), (value, _position(value)))
+            elif value.mutation_type and isinstance(vars(value).get("items"), (list, dict)):
+                was_modified = getattr(value.mutation_type, "is_modified", None)
+                self.items.setdefault(Items(value), (Items(value).read(self.tx), was_modified))
 
     def _tables(self) -> list[dict[Any, dict[str, Any]]]:
         effects = self.tx.output.side_effects
@@ -138,11 +150,10 @@ class Journal:
             self.attributes[slot] = [table.get(slot.owner, {}).get(slot.name) for table in self._tables()]
 
     def note_mutation(self, owner: Variable) -> None:
-        if not isinstance(vars(owner).get("items"), (list, dict)) or "Iterator" in type(owner).__name__:
+        if Items(owner) not in self.items:
             kind = type(owner).__name__.removesuffix("Variable")
             decline(f"a data-dependent branch or loop changes a {kind}. Move that out of it.")
-        if (slot := Items(owner)) not in self.items:
-            self.items[slot] = (slot.read(self.tx), getattr(owner.mutation_type, "is_modified", None))
+        self.reported.add(Items(owner))
 
     def undo(self) -> dict[Slot, Any]:
         """Restore the state, and return the values that the arm left."""
@@ -156,6 +167,11 @@ class Journal:
             decline("a data-dependent branch or loop advances an iterator from outside. Move that out of it.")
         names = dict.fromkeys((*self.locals, *tx.symbolic_locals))
         slots: list[Slot] = [Local(n) for n in names if self.locals.get(n) is not tx.symbolic_locals.get(n)]
+        self.items = {
+            slot: before
+            for slot, before in self.items.items()
+            if slot in self.reported or _identities(slot.read(tx)) != _identities(before[0])
+        }
         changes = {slot: slot.read(tx) for slot in (*slots, *self.attributes, *self.items)}
         for table, saved in ((tx.symbolic_locals, self.locals), (tx.symbolic_globals, self.globals)):
             table.clear()
@@ -171,6 +187,11 @@ class Journal:
             if was_modified is not None:
                 container.owner.mutation_type.is_modified = was_modified
         return changes
+
+
+def _identities(items: Any) -> list[int]:
+    values = [id(value.unwrap()) for value in (items.values() if isinstance(items, dict) else items)]
+    return [*values, *map(id, items if isinstance(items, dict) else ())]
 
 
 AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
@@ -204,24 +225,35 @@ def reachable(roots: Any) -> Iterator[Variable]:
             if value.is_realized() and id(value := value.unwrap()) not in seen:
                 seen.add(id(value))
                 yield value
-                pending += [*vars(value).values(), *dict.values(stores.get(value, {}))]
+                pending += dict.values(stores.get(value, {}))
+                pending += () if type(value) in _LEAVES else vars(value).values()
         elif isinstance(value, dict):
             pending += dict.values(value)
-        elif type(value) in (list, tuple) and id(value) not in seen:
+        elif type(value) in (list, tuple):
             pending += value
 
 
-def iterator_positions(tx: Tracer) -> dict[int, tuple[Variable, Any]]:
-    """Not every iterator reports that it advanced, so all that the traced code can get at are watched."""
+def _roots(tx: Tracer) -> list[Any]:
+    """Leads to all that the traced code can get at."""
     frames = [frame for frame in tracing.stack(tx) if not frame.f_code.co_filename.startswith(_POLYFILLS)]
     effects = tx.output.side_effects
-    roots = [*(frame.symbolic_locals for frame in frames), [*effects.store_attr_mutations]]
-    roots += [each for each in effects.id_to_variable.values() if effects.is_modified(each)]
-    return {
-        id(value): (value, _position(value))
-        for value in reachable(roots)
-        if issubclass(type(value), kinds.IteratorVariable) or "inline_tracer" in vars(value)
-    }
+    return [
+        [frame.symbolic_locals for frame in frames],
+        [*effects.store_attr_mutations],
+        effects.id_to_variable,
+    ]
+
+
+def _is_iterator(value: Variable) -> bool:
+    return (
+        issubclass(type(value), kinds.IteratorVariable)
+        or "inline_tracer" in vars(value)
+        or "Iterator" in type(value).__name__
+    )
+
+
+def iterator_positions(tx: Tracer) -> dict[int, Any]:
+    return {id(value): _position(value) for value in reachable(_roots(tx)) if _is_iterator(value)}
 
 
 def _position(iterator: Any) -> Any:

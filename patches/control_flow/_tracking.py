@@ -5,6 +5,7 @@ The answer is read from the autograd graph of the fakes, in which each join has 
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.fx import Node
 from dynamo_polyfills.hooks import nodes
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
-from ._graph import decline, line, notes, tensors
+from ._graph import decline, fake, ledger, line, notes, storage, tensors
 
 
 def is_certain(tx: Tracer, tensor: torch.Tensor) -> bool:
@@ -60,39 +61,61 @@ def note_write(tx: Tracer, tensor: torch.Tensor, before: Any) -> None:
             notes(tx).verdicts[edge(each)] = before is not None and _always_tracked(tx, before)
 
 
-def note_unrelated(tx: Tracer, node: Node, stock: Callable[[], Variable]) -> Variable:
-    """Trace a node, and note the arguments that get no gradient from it, as `w` in `x.type_as(w)`."""
+def note_sources(tx: Tracer, node: Node, stock: Callable[[], Variable]) -> Variable:
+    """Trace a node, and note which arguments each result passes a gradient to: not `w` in `x.type_as(w)`."""
     if not torch.is_grad_enabled():
-        note_untracked(tx, node)
+        notes(tx).sources[node] = {}  # What it writes to may require grad all the same.
         return stock()
-    given = {
-        arg: {edge(t) if t.grad_fn else id(t) for t in tensors(arg) if t.requires_grad}
-        for arg in node.all_input_nodes
-    }
+    given = {arg: _ends(tensors(arg)) for arg in node.all_input_nodes}
     result, known = stock(), set[Any]().union(*given.values())
-    does = nodes.behaviour(tx, node) if len(known) > 1 and nodes.is_plain_call(node) else None
-    if does is None or does.writes or does.opaque or node in notes(tx).lowered:
-        return result
-    pending, seen = [edge(t) if t.grad_fn else id(t) for t in tensors(node) if t.requires_grad], set()
+    if len(known) > 1 and nodes.is_plain_call(node) and node not in notes(tx).lowered:
+        does = nodes.behaviour(tx, node)
+        written = [tensor for arg in given for tensor in tensors(arg) if storage(tensor) in does.writes]
+        if getattr(node.target, "__name__", "").startswith("_foreach_"):
+            notes(tx).sources[node] = _by_position(node, node.args[0] if written else tensors(node))
+        elif not (does.opaque or any(tensor._is_view() for tensor in written)):
+            found = notes(tx).sources[node] = collections.defaultdict(set)
+            for tensor in (*tensors(node), *written):
+                history = _history(tensor, known)
+                found[storage(tensor)] |= {arg for arg in given if given[arg] & history}
+    return result
+
+
+def _by_position(node: Node, results: Any) -> dict[int, set[Node]]:
+    """The results of a `_foreach_` operator share one autograd node, but each has its own arguments."""
+    found: dict[int, set[Node]] = collections.defaultdict(set)
+    for index, result in enumerate(results):
+        for arg in (*node.args, *node.kwargs.values()):
+            own = arg[index] if isinstance(arg, (list, tuple)) else arg
+            found[storage(fake(result))] |= {own} if isinstance(own, Node) else set()
+    return found
+
+
+def _ends(given: list[torch.Tensor]) -> set[Any]:
+    return {edge(tensor) if tensor.grad_fn else id(tensor) for tensor in given if tensor.requires_grad}
+
+
+def _history(tensor: torch.Tensor, known: set[Any]) -> set[Any]:
+    """The edges and leaves behind a tensor, as far as the known ones."""
+    pending, seen = [*_ends([tensor])], set()
     while pending:
         if (step := pending.pop()) not in seen:
             seen.add(step)
             if step not in known and type(step) is tuple:
                 parents = (each for each in step[0].next_functions if each[0])
                 pending += [id(p.variable) if hasattr(p, "variable") else (p, place) for p, place in parents]
-    notes(tx).unrelated.update((node, arg) for arg, edges in given.items() if edges.isdisjoint(seen))
-    return result
-
-
-def note_untracked(tx: Tracer, node: Node) -> None:
-    """For a node under `no_grad`. What it writes to may require grad all the same."""
-    notes(tx).unrelated.update((node, arg) for arg in node.all_input_nodes)
+    return seen
 
 
 def check_use(tx: Tracer, node: Node, stock: Callable[[], Variable]) -> Variable:
+    if node.target is torch.autograd.grad and ledger(tx).links:
+        decline("autograd cannot follow a data-dependent branch or loop inside one graph. Call it outside.")
+    result = stock()
     if notes(tx).cut_off and torch.is_grad_enabled() and node not in notes(tx).lowered:
-        refuse_cut_off(tx, [tensor for arg in node.all_input_nodes for tensor in tensors(arg)])
-    return stock()
+        is_detached = getattr(node.target, "__name__", node.target) in ("detach", "_get_data_attr")
+        if not is_detached and any(t.is_floating_point() or t.is_complex() for t in tensors(node)):
+            refuse_cut_off(tx, [tensor for arg in node.all_input_nodes for tensor in tensors(arg)])
+    return result
 
 
 def refuse_cut_off(tx: Tracer, used: list[torch.Tensor]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dynamo_polyfills.hooks import boundary, calls, fixes, guards, tensors, tracing, variables
+from dynamo_polyfills.hooks import boundary, calls, carried, fixes, guards, tensors, tracing, variables
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Patch, Undo
 from dynamo_polyfills.probing import assert_compiles
@@ -51,6 +51,7 @@ def _check(tx: Tracer, outputs: list[torch.fx.Node], wanted: list[torch.fx.Node]
         isinstance(node.target, torch._ops.HigherOrderOperator)
         or type(node.target).__name__ == "AutogradFunctionApply"
         or node.meta.get(_operators.OPAQUE)
+        or node.meta.get(carried.JOINED)
         for node in outputs[0].graph.nodes
         if getattr(node.meta.get("example_value"), "requires_grad", True)
     ):

@@ -105,6 +105,62 @@ def test_nan_fails_every_comparison(agrees, backend):
     agrees(nan_is_on_neither_side, backend=backend)
 
 
+SIMPLIFIED = {
+    "difference": lambda v: v - v == 0,
+    "times zero": lambda v: v * 0 != 0,
+    "absolute": lambda v: abs(v) >= 0,
+    "infinite": lambda v: v == float("inf"),
+    "max": lambda v: max(1.0, v) < 2,
+    "min": lambda v: min(v, 1.0) < 2,
+}
+
+
+@pytest.mark.torch("2.8-2.16")
+@pytest.mark.parametrize("name", SIMPLIFIED)
+def test_a_float_is_not_taken_for_a_real_number(name, agrees):
+    holds = SIMPLIFIED[name]
+
+    def program(x, v):
+        y = x + 1 if x.sum() > 0 else x
+        return y * 2 if holds(v.item()) else y * 3
+
+    agrees(program, *((UP, torch.tensor(v)) for v in (0.5, 7.0, float("nan"), float("inf"))))
+
+
+def test_a_comparison_of_tensors_is_a_bool(agrees):
+    agrees(lambda x: x + 1 if torch.equal(x, x.abs()) is False else x * 2)
+
+
+CHANGES = {
+    "reverse": lambda items: items.reverse(),
+    "store": lambda items: items.__setitem__(0, 5),
+    "slice": lambda items: items.__setitem__(slice(0, 2), [7, 8]),
+    "sort": lambda items: items.sort(),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_list_changes_on_its_path_only(name, agrees):
+    change = CHANGES[name]
+
+    def program(x, given):
+        made = [3, 1, 2]
+        if x.sum() > 0:
+            change(made)
+            change(given["items"])
+        return x * made[0]
+
+    agrees(program, *((x, {"items": [3, 1, 2]}) for x in (UP, DOWN)), backend="eager")
+
+
+def test_transforms_around_and_in_a_branch(agrees):
+    def program(x):
+        y = torch.vmap(lambda row: row.exp().add_(1))(x)
+        return torch.vmap(torch.sin)(y) if x.sum() > 0 else y * 2
+
+    agrees(program, backend="eager")
+
+
 QUESTIONS = {
     "requires_grad": lambda y: y.requires_grad,
     "requires_grad downstream": lambda y: (y * 2).sum().requires_grad,

@@ -193,6 +193,81 @@ def test_an_input_with_a_history_that_one_path_leaves_out(declines):
     declines(lambda x, h: x * h if x.sum() > 0 else x * 2, "history of its own", UP, history)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 1 - gradient
+
+
+def reverses_before(x):
+    y = x * 2
+    z = Reversed.apply(y)
+    return z * 2 if x.sum() > 0 else y * 3
+
+
+def differentiates_inside(x):
+    root = x.sqrt()
+    return torch.autograd.grad((root * 2 if x.sum() > 0 else x * 2).sum(), x)
+
+
+def checkpoints_two_results(x):
+    y, z = torch.utils.checkpoint.checkpoint(lambda x: (x.sqrt(), x * 2), x, use_reentrant=False)
+    return y * 2 if x.sum() > 0 else z * 3
+
+
+@pytest.mark.parametrize(
+    ("program", "reason"),
+    [
+        (reverses_before, "custom backward pass"),
+        (differentiates_inside, "cannot follow"),
+        (checkpoints_two_results, "which results"),
+    ],
+)
+def test_gradients_that_no_gate_can_stop(program, reason, declines):
+    declines(program, reason, UP.clone().requires_grad_())
+
+
+def test_an_autograd_function_in_an_arm(agrees):
+    agrees(lambda x: Reversed.apply(x * 2).exp() if x.sum() > 0 else x * 3, grad=True)
+
+
+def test_each_result_of_a_foreach_operator_has_its_own_gradient(agrees):
+    def program(x, a, b):
+        y, z = torch._foreach_sqrt([a, b])
+        return y * 2 if x.sum() > 0 else z * 3
+
+    agrees(program, *((x, *(torch.tensor([0.0, 1.0], requires_grad=True) for _ in "ab")) for x in (UP, DOWN)))
+
+
+def test_weights_that_an_arm_ties():
+    def scenario(wrap):
+        torch.manual_seed(0)
+        first, second = nn.Linear(3, 3), nn.Linear(3, 3)
+
+        @wrap
+        def step(x):
+            y = second(x)
+            if x.sum() > 0:
+                second.weight = first.weight
+            return y
+
+        for x in (UP, DOWN):
+            step(x).sum().backward()
+        return first.weight.grad
+
+    like_eager(scenario)
+
+
+def test_a_divisor_that_is_zero_on_the_other_path():
+    compiled = torch.compile(lambda i, k: i % k if i.sum() > 0 else i * 2, fullgraph=True, backend="eager")
+    for i, k in ((UP.long(), 3), (UP.long(), 2), (DOWN.long(), 0)):
+        assert_same(compiled(i, k), i % k if k else i * 2)
+
+
 def steep(x):
     if x.sum() > 0:
         y, z = x.sqrt(), x * 2
