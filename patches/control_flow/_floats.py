@@ -7,12 +7,16 @@ in such a way, the graph does the same arithmetic on tensors, and the result is 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node, Proxy
 
-from dynamo_polyfills.hooks.variables import Variable
+from dynamo_polyfills.hooks import tensors
+from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.hooks.variables import Tracer, Variable
+from dynamo_polyfills.patch import Undo
 
 from . import _symbols
 from ._graph import call, fake, to_number
@@ -22,12 +26,32 @@ _IN_PLACE = {operator.iadd: operator.add, operator.isub: operator.sub, operator.
 _REPLACES_THE_FIRST = {torch.sym_max: operator.lt, torch.sym_min: operator.gt}
 
 
-def create_number(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
-    """Wraps `SymNodeVariable.create`."""
+def hooks() -> Iterator[Undo]:
+    yield wrap(torch._dynamo.variables.SymNodeVariable, "create", _create_number)
+    yield tensors.intercept_nodes(_make_number)
+
+
+def _create_number(stock: Any, _: Any, args: Any, kwargs: Any) -> Variable:
     given = dict(zip(("tx", "proxy"), args, strict=False)) | kwargs
-    tx, node, result = given["tx"], given["proxy"].node, stock(*args, **kwargs)
+    return _exactly(given["tx"], given["proxy"].node, stock(*args, **kwargs))
+
+
+def _make_number(tx: Tracer, node: Node, stock: Callable[[], Variable]) -> Variable:
+    """Early releases do arithmetic without `create`."""
+    result = stock()
+    is_replaced = (
+        isinstance(result, torch._dynamo.variables.SymNodeVariable) and result.proxy.node is not node
+    )
+    return result if is_replaced else _exactly(tx, node, result)
+
+
+def _exactly(tx: Tracer, node: Node, result: Variable) -> Variable:
     target = _IN_PLACE.get(node.target, node.target)
-    if node.op != "call_function" or not (target in _ARITHMETIC or target in _REPLACES_THE_FIRST):
+    if (
+        isinstance(fake(node), torch.Tensor)
+        or node.op != "call_function"
+        or not (target in _ARITHMETIC or target in _REPLACES_THE_FIRST)
+    ):
         return result
     unknown = set[Any]().union(*map(_floats_in, node.args))
     if not unknown or (target in _ARITHMETIC and _floats_in(node) == unknown and not _is_decided(node)):

@@ -79,9 +79,10 @@ def _holds(test: Test, answers: Answers, like: torch.Tensor) -> torch.Tensor:
     return values[test[1]]
 
 
+@nodes.only_computes
 def with_dense_gradient(tensor: torch.Tensor) -> torch.Tensor:
-    """The gradient of a sum has strides of zero, which `cond` cannot merge with the other arm's."""
-    return _on_backward(tensor, torch.Tensor.contiguous)
+    """`cond` refuses a gradient that shares memory with another, or has the zero strides of a sum's."""
+    return _on_backward(tensor, lambda gradient: gradient.clone(memory_format=torch.contiguous_format))
 
 
 def _on_backward(tensor: torch.Tensor, hook: Callable[[torch.Tensor], Any]) -> torch.Tensor:

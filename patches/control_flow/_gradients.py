@@ -17,7 +17,7 @@ from dynamo_polyfills.hooks import nodes
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _gates
-from ._graph import call, decline, fake, ledger, notes, storage, tensors
+from ._graph import ALIGN_GRADIENTS, call, decline, fake, ledger, notes, planned, storage, tensors
 from ._logic import Condition, Decision, program
 
 Edge = tuple[Node, Node]
@@ -144,8 +144,8 @@ class Flow:
             shared = [self._fed_by(node, source) for source, _ in self.edges.get(node, ())]
             if name != "lstm_cell" and any(len({reached[k] for k in keys} - {False}) > 1 for keys in shared):
                 decline(
-                    f"which results of {name} get a gradient depends on the path of a data-dependent branch or "
-                    "loop. Compute them one by one, or inside the branch."
+                    f"which results of {name} get a gradient depends on the path of a data-dependent branch "
+                    "or loop. Compute them one by one, or inside the branch."
                 )
             if is_opaque or not nodes.is_plain_call(node):  # It may have a backward pass of its own.
                 given = [tensor for arg in node.all_input_nodes for tensor in tensors(arg)]
@@ -197,6 +197,8 @@ class Flow:
 def tie(tx: Tracer, result: Variable, marker: Variable) -> Variable:
     """The same result, whose use the backward pass reports through its marker."""
     sent = call(tx, _gates.signal, marker)
+    if planned(ALIGN_GRADIENTS):
+        result = call(tx, _gates.with_dense_gradient, result)
     tied = call(tx, torch.sub, result, call(tx, "to", sent, fake(result).dtype))
     ledger(tx).signals[sent.as_proxy().node] = tied.as_proxy().node
     return tied

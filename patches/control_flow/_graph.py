@@ -114,6 +114,9 @@ class Notes:
         """For the autograd edge of a joined tensor: whether it requires grad on every path."""
         self.sources: dict[Node, dict[int, set[Node]]] = {}
         """For the storage of each of a node's results, the arguments that get its gradient, if known."""
+        self.unversioned: set[int] = set()
+        """The storages whose `.data` has been taken."""
+        self.kept_for_backward: set[int] = set()
         self.lowered: set[Node] = set()
         """The nodes that stand for no call of the user's."""
         self.frozen: dict[int, tuple[Variable, str]] = {}
@@ -156,7 +159,7 @@ class Replan(torch._dynamo.exc.Unsupported):
 
 
 ALIGN_GRADIENTS = "align gradients"
-"""The plan for arms whose gradients differ in their strides, which the backward pass of `cond` rejects."""
+"""The plan for arms whose gradients differ in their strides or share memory, which the backward pass of `cond` rejects."""
 
 
 def planned(key: Hashable) -> bool:

@@ -43,7 +43,7 @@ def hold_back_checked_values(tx: Tracer, tracer: Any) -> None:
                 )
                 pending += node.all_input_nodes if looks_through else ()
         for source in (node for node in checked if isinstance(fake(node), torch.Tensor)):
-            for user in _readers(source):
+            for user in _readers(tx, source):
                 if order.get(user, -1) > order[token] and (arg := _argument_sharing(user, source)):
                     with graph.inserting_before(user):
                         held = graph.call_function(after, (arg, token))
@@ -51,15 +51,17 @@ def hold_back_checked_values(tx: Tracer, tracer: Any) -> None:
                     user.replace_input_with(arg, held)
 
 
-def _readers(node: torch.fx.Node) -> list[torch.fx.Node]:
-    """The nodes that compute something new from a tensor or its views, and could fail."""
+def _readers(tx: Tracer, node: torch.fx.Node) -> list[torch.fx.Node]:
+    """The nodes that compute something new from a tensor or its views, and could fail.
+
+    One that writes to it is left out, since it cannot be given a copy.
+    """
     found = []
     for user in list(node.users):
+        written = nodes.behaviour(tx, user).writes
         if any(storage(tensor) == storage(fake(node)) for tensor in tensors(user)):
-            found += _readers(user) if isinstance(fake(user), torch.Tensor) else []
-        elif tensors(user) or (
-            getattr(user.target, "__name__", "") == "setitem" and user.args[0] is not node
-        ):
+            found += _readers(tx, user) if isinstance(fake(user), torch.Tensor) else []
+        elif (tensors(user) or written) and storage(fake(node)) not in written:
             found.append(user)
     return found
 

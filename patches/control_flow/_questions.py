@@ -48,6 +48,7 @@ _ABOUT_LAYOUT = ("dim_order", "is_contiguous", "storage_offset", "stride")
 def hooks() -> Iterator[Undo]:
     yield instructions.handle(["IS_OP"], _is_instruction)
     yield instructions.handle(["LOAD_ATTR"], _class_instruction)
+    yield instructions.handle(["CONTAINS_OP"], _in_instruction)
     yield tensors.wrap_attributes(_attribute)
     yield wrap(kinds.TensorVariable, "call_method", _method)
     keys = getattr(kinds, "hashable", None)
@@ -127,6 +128,14 @@ def _key(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
     if args and (tx := current()) and _may_be_another(tx, args[0]):
         _refuse(tx, args[0], "which key of a dict or set a tensor is")
     stock(*args, **kwargs)
+
+
+def _in_instruction(stock: Callable[[], None], tx: Tracer, _: Any) -> None:
+    """Where `_key` declines, some releases go on to compare values."""
+    item, container = tx.stack[-2:]
+    if _may_be_another(tx, item) and not issubclass(_type(container), (list, tuple, torch.Tensor)):
+        _refuse(tx, item, "which key of a dict or set a tensor is")
+    stock()
 
 
 def _about_the_object(asked: calls.Call) -> None:

@@ -11,7 +11,7 @@ from dynamo_polyfills.hooks import nodes, schemas, variables
 from dynamo_polyfills.hooks.tensors import here
 from dynamo_polyfills.hooks.variables import Tracer
 
-from . import _aliases, _ordering, _predication, _symbols
+from . import _aliases, _ordering, _predication, _symbols, _writes
 from ._gradients import Flow
 from ._graph import call, decline, fake, notes, storage, tensors
 from ._logic import Condition
@@ -47,6 +47,7 @@ def gradient_rows(tx: Tracer, region: Region, outputs: list[Node]) -> list[Row]:
                 "a data-dependent branch or loop needs a gradient, which this torch cannot take past "
                 f"{called}. Call it outside, or use the `_ex` form of a `torch.linalg` function."
             )
+    _writes.note_backward(tx, region)
     flow = Flow(tx, region.tracer)
     return [list(flow.sources(node)) for node in outputs]
 
@@ -107,6 +108,6 @@ def _is_effect(tx: Tracer, node: Node) -> bool:
     if str(getattr(node.target, "__name__", node.target)).startswith(("_check", "_assert")):
         return bool(set(node.all_input_nodes) - notes(tx).certain)
     does = nodes.behaviour(tx, node)
-    return bool(does.opaque or does.checks) or (
+    return bool(does.opaque or does.checks or does.draws) or (
         isinstance(node.target, torch._ops.HigherOrderOperator) and not node.users
     )

@@ -40,7 +40,9 @@ def _follow_up(failure: retry.Failure) -> retry.Fix | None:
         if isinstance(error, Replan):
             return error.fix
     if failure.mentions("BackendCompilerFailed") and (
-        failure.mentions("stride") or failure.calls_of("_bound_stride")
+        failure.mentions("stride")
+        or failure.calls_of("_bound_stride")
+        or failure.calls_of("_check_alias_and_mutation")
     ):
         if ALIGN_GRADIENTS not in failure.tried and any(fix.code for fix in failure.fixes):
             return retry.Fix(ALIGN_GRADIENTS, "giving the arms' gradients one layout")

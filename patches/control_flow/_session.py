@@ -14,13 +14,23 @@ from dynamo_polyfills.hooks import cache_keys, effects, fixes, instructions, nod
 from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.patch import Undo
 
-from . import _delivery, _finish, _floats, _layouts, _markers, _questions, _symbols, _tracking, _undecided
+from . import (
+    _delivery,
+    _finish,
+    _floats,
+    _layouts,
+    _markers,
+    _questions,
+    _symbols,
+    _tracking,
+    _undecided,
+    _writes,
+)
 from ._graph import Arrival, decline, fake, is_tensor, notes, version
 from ._region import layout
 from ._relations import is_differentiable
 from ._rewrite import PREFIX
 from ._state import Attribute
-from ._writes import copy_if
 
 
 def changes() -> Iterator[Undo]:
@@ -48,9 +58,10 @@ def _hooks() -> Iterator[Undo]:
     yield tensors.intercept_nodes(_layouts.follow)
     yield tensors.intercept_nodes(_tracking.check_use)
     yield tensors.intercept_nodes(_tracking.note_sources)
-    yield wrap(kinds.SymNodeVariable, "create", _floats.create_number)
-    yield cache_keys.vouch_for(copy_if)
-    yield wrap(kinds.TensorVariable, "method___setitem__", _differentiate_item_store)
+    yield from _floats.hooks()
+    yield tensors.intercept_nodes(_writes.watch_data)
+    yield cache_keys.vouch_for(_writes.copy_if)
+    yield wrap(kinds.TensorVariable, "method___setitem__", _note_item_store)
 
 
 def _inline_rewritten_code(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
@@ -131,13 +142,15 @@ def _note_input(stock: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
     return made
 
 
-def _differentiate_item_store(stock: Any, tensor: Any, args: Any, kwargs: Any) -> Any:
-    """Early releases do not carry out `x[i] = v` on the fake tensor, whose gradient we read."""
+def _note_item_store(stock: Any, tensor: Any, args: Any, kwargs: Any) -> Any:
+    """`x[i] = v` passes no other hook, and early releases do not carry it out on the fake tensor."""
     target, value, before = fake(tensor), args[-1].realize(), fake(tensor).grad_fn
     result = stock(*args, **kwargs)
+    tx = tracing.current()
+    node = tx.output.graph.find_nodes(op="call_function", target=operator.setitem, sort=False)[-1]
+    _writes.check_late_write(tx, node)
     if not torch.is_grad_enabled():
-        tx = tracing.current()
-        notes(tx).sources[tx.output.graph.find_nodes(op="call_function", target=operator.setitem)[-1]] = {}
+        notes(tx).sources[node] = {}
     elif target.grad_fn is before and is_tensor(value) and is_differentiable([value]):
         if target.is_floating_point():
             with target.fake_mode:

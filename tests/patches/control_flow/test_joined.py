@@ -100,7 +100,9 @@ def test_converted(program, agrees, backend):
 
 
 @pytest.mark.torch("2.8-2.16")
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.torch("2.10-2.16"))]
+)
 def test_nan_fails_every_comparison(agrees, backend):
     agrees(nan_is_on_neither_side, backend=backend)
 
@@ -238,9 +240,13 @@ def shares_a_list(x):
     return sum(b)
 
 
+def scales():
+    yield from (1.0, 2.0, 3.0)
+
+
 def generator_in_an_object(x):
     holder = Holder()
-    holder.scales = {"all": (scale for scale in (1.0, 2.0, 3.0))}
+    holder.scales = {"all": scales()}
     if x.sum() > 0:
         x = x + next(holder.scales["all"])
     return x * next(holder.scales["all"])

@@ -268,6 +268,31 @@ def test_a_divisor_that_is_zero_on_the_other_path():
         assert_same(compiled(i, k), i % k if k else i * 2)
 
 
+def test_a_draw_whose_result_is_not_used_still_happens():
+    def scenario(wrap):
+        @wrap
+        def step(x):
+            if x.sum() > 0:
+                torch.rand(3)
+            return x + 1
+
+        torch.manual_seed(0)
+        return [(step(x), torch.get_rng_state()) for x in (UP, DOWN)]
+
+    like_eager(scenario, "eager")
+
+
+def test_a_write_through_data_between_a_branch_and_its_backward_pass(declines):
+    weight = nn.Parameter(torch.ones(3))
+
+    def program(x):
+        y = x * weight if x.sum() > 0 else x
+        weight.data.add_(1)
+        return y + 1
+
+    declines(program, "through `.data`", UP.clone().requires_grad_())
+
+
 def steep(x):
     if x.sum() > 0:
         y, z = x.sqrt(), x * 2
@@ -349,6 +374,19 @@ def test_a_raise_keeps_the_draws_before_it_and_makes_none_after(backend):
         return seen
 
     like_eager(scenario, backend)
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_to_what_a_check_has_looked_at(name, agrees):
+    write = WRITES[name]
+
+    def program(state):
+        if state.isnan().any():
+            raise ValueError("NaN")
+        write(state)
+        return state + 1
+
+    agrees(program, (UP.clone(),), (UP * float("nan"),))
 
 
 def test_a_python_draw_after_a_raise(declines):
