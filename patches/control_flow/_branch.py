@@ -283,6 +283,9 @@ class Join:
     def _gradients(self, keys: list[Hashable]) -> dict[Hashable, list[Any]]:
         found: dict[Hashable, list[Any]] = {}
         for side, arm in enumerate(self.arms):
+            _relations.check_repeatable(
+                self.tx, arm, [node for key in self.pairs for node in self.pairs[key] if node]
+            )
             nodes = {key: node for key in keys if (node := self.pairs[key][side])}
             rows = _relations.gradient_rows(self.tx, arm, list(nodes.values()))
             if not any(rows):

@@ -14,7 +14,7 @@ from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _aliases, _joined, _strides, _structure, _symbols, _tracking
 from ._branch import joined_number
-from ._graph import DTYPES, call, decline, fake, is_tensor, number_type, to_number, to_tensor
+from ._graph import DTYPES, call, decline, fake, is_tensor, notes, number_type, to_number, to_tensor
 from ._history import new_input
 from ._region import VALUE, Body, Region
 from ._relations import is_differentiable
@@ -76,11 +76,16 @@ class Carries:
         """Constants that a turn puts where there was nothing."""
         self.problems: dict[Slot, Unjoinable] = {}
         self.bodies: list[Region] = []
+        self.written: set[int] = set()
+        """The storages that a body which may raise writes to."""
 
     def settle(self, site: Hashable) -> Region:
         """The body, traced with every carry as an input. It may have raised instead."""
+        outer = notes(self.tx).written_by_loops
         while True:
+            notes(self.tx).written_by_loops = outer | self.written
             before, body = self._assumptions(), Region(self.tx, (site, "body")).trace(self._body)
+            notes(self.tx).written_by_loops = outer
             self.bodies.append(body)
             if body.raised is None:
                 self._learn(body)
@@ -113,9 +118,11 @@ class Carries:
         carries = [
             (key, carry.requires_grad, carry.low, len(carry.witnesses)) for key, carry in self.found.items()
         ]
-        return carries, list(self.problems)
+        return carries, list(self.problems), len(self.written)
 
     def _learn(self, body: Region) -> None:
+        if notes(self.tx).ledgers[body.tracer].guards:
+            self.written |= body.written
         for carry in self.found.values():
             carry.last = None
         for slot, last in body.changes.items():

@@ -50,6 +50,7 @@ def finish(tx: Tracer, results: list[Variable]) -> list[Variable]:
 def check_python_state(tx: Tracer) -> None:
     """Call when the trace has ended."""
     _raising.check_early_draws(tx)
+    _raising.check_torch_draws(tx)
     if frozen := notes(tx).frozen:
         effects = tx.output.side_effects
         kept = [stores for owner, stores in effects.store_attr_mutations.items() if owner.source]
@@ -83,6 +84,9 @@ def _plan_epilogue(tx: Tracer, results: list[Variable]) -> list[Variable]:
         epilogue.versions.append(
             (node, None if when is True else conditions.setdefault(when, len(conditions)))
         )
+    if len(_arguments(written)) > 1 and any(when is not None for _, when in epilogue.versions):
+        # A copy that stands for no write would undo a real one to the same memory.
+        guards.answer(tx, _count_storages, *(each.source for each in _arguments(written)))
     for index, relation in swaps.items():
         is_view = id(fake(results[index])) not in ledger(tx).origins
         for old, when in reversed(relation):  # The oldest comes last, and so wins.
@@ -140,10 +144,10 @@ def _check_assertions(tx: Tracer) -> None:
 def _plan_gradients(
     tx: Tracer, results: list[Variable], epilogue: Epilogue, conditions: dict[Condition, int]
 ) -> None:
-    operands = (arrival for node, arrival in notes(tx).arrivals.items() if node.graph is not tx.output.graph)
-    if not (ledger(tx).links or any(arrival.requires_grad for arrival in operands)):
-        return
     flow, nodes = Flow(tx, tx.output.root_tracer), [result.as_proxy().node for result in results]
+    arrivals = flow.arrivals(dict.fromkeys(nodes, True)) if any(map(_requires_grad, nodes)) else []
+    if not ledger(tx).links and not any(node.users and when is False for node, when in arrivals):
+        return
     # A write to a leaf was made under `no_grad`, and leaves no history behind.
     written = [node for node in _raising.written_inputs(tx) if node in flow.inputs and not fake(node).is_leaf]
     epilogue.written = written
@@ -193,13 +197,22 @@ def _plan_reach(
 
 def _require_leaves(tx: Tracer, inputs: list[Node]) -> None:
     """Autograd would visit the history of an input that the path did not use, and run its hooks."""
-    arguments = [node.meta["grapharg"] for node in inputs if "grapharg" in node.meta]
-    sources = [each.source for each in arguments if not isinstance(each.example, torch.nn.Parameter)]
+    sources = [each.source for each in _arguments(inputs) if not isinstance(each.example, torch.nn.Parameter)]
     if sources and not guards.answer(tx, _are_leaves, *sources):
         decline(
             "an input with a history of its own gets a gradient on only some paths of a data-dependent "
             "branch or loop. Compute that input inside the compiled function."
         )
+
+
+def _arguments(inputs: list[Node]) -> list[Any]:
+    """Dynamo's record of each, apart from those that are made anew for each call."""
+    found = (node.meta["grapharg"] for node in inputs if "grapharg" in node.meta)
+    return [each for each in found if not isinstance(each.source, torch._dynamo.source.SyntheticLocalSource)]
+
+
+def _count_storages(*inputs: torch.Tensor) -> int:
+    return len({tensor.untyped_storage()._cdata for tensor in inputs})
 
 
 def _are_leaves(*inputs: torch.Tensor) -> bool:

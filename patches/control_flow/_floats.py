@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node, Proxy
 
 from dynamo_polyfills.hooks import tensors
-from dynamo_polyfills.hooks.attributes import wrap
+from dynamo_polyfills.hooks.attributes import shared, wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
 
@@ -26,6 +26,7 @@ _IN_PLACE = {operator.iadd: operator.add, operator.isub: operator.sub, operator.
 _REPLACES_THE_FIRST = {torch.sym_max: operator.lt, torch.sym_min: operator.gt}
 
 
+@shared
 def hooks() -> Iterator[Undo]:
     yield wrap(torch._dynamo.variables.SymNodeVariable, "create", _create_number)
     yield tensors.intercept_nodes(_make_number)

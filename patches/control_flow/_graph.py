@@ -117,6 +117,8 @@ class Notes:
         self.unversioned: set[int] = set()
         """The storages whose `.data` has been taken."""
         self.kept_for_backward: set[int] = set()
+        self.written_by_loops: set[int] = set()
+        """What the loops being traced write to. An earlier turn may have done so."""
         self.lowered: set[Node] = set()
         """The nodes that stand for no call of the user's."""
         self.frozen: dict[int, tuple[Variable, str]] = {}
@@ -159,7 +161,7 @@ class Replan(torch._dynamo.exc.Unsupported):
 
 
 ALIGN_GRADIENTS = "align gradients"
-"""The plan for arms whose gradients differ in their strides or share memory, which the backward pass of `cond` rejects."""
+"""The plan for gradients that share memory or differ in strides, which `cond`'s backward pass rejects."""
 
 
 def planned(key: Hashable) -> bool:

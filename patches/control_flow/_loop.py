@@ -81,6 +81,7 @@ class _Loop:
             rows[index], is_complete = _relations.identity_row(tx, body, self.lasts[index], {})
             is_tracked &= is_complete
         identities = History(tx, body, self.holders, self.firsts, rows)
+        _relations.check_repeatable(tx, body, self.lasts)
         rows = _relations.gradient_rows(tx, body, self.lasts)
         markers = self._marker_columns(rows)
         gradients = History(tx, body, self.holders, self.firsts, rows)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo import variables as kinds
 
-from dynamo_polyfills.hooks import boundary, carried, guards, objects, recipes, variables
+from dynamo_polyfills.hooks import boundary, carried, guards, nodes, objects, recipes, variables
 from dynamo_polyfills.hooks import effects as ordered_effects
 from dynamo_polyfills.hooks.operators import define
 from dynamo_polyfills.hooks.variables import Tracer, Variable
@@ -26,6 +27,7 @@ from ._graph import (
     ledger,
     notes,
     planned,
+    storage,
     to_tensor,
     version,
 )
@@ -227,6 +229,14 @@ def check_early_draws(tx: Tracer) -> None:
         )
 
 
+def check_torch_draws(tx: Tracer) -> None:
+    """Inductor moves draws across a check. That shows where it is asked to draw eager's numbers."""
+    inductor = sys.modules.get("torch._inductor.config")
+    if notes(tx).raises and getattr(inductor, "fallback_random", False):
+        if nodes.behaviour(tx, *tx.output.graph.nodes).draws:
+            decline("a data-dependent `raise` has to stop later draws, and this is a default generator.")
+
+
 def note_token(tx: Tracer, token: Variable, regions: list[Region]) -> None:
     """Take over the token of a branch or loop."""
     if variables.is_export(tx):
@@ -239,7 +249,12 @@ def note_token(tx: Tracer, token: Variable, regions: list[Region]) -> None:
 def written_inputs(tx: Tracer) -> list[torch.fx.Node]:
     """The inputs of the whole graph that have been written to on the way here."""
     arrivals = [(node, notes(tx).arrivals.get(node)) for node in tx.output.root_tracer.graph.nodes]
-    return [node for node, arrival in arrivals if arrival and version(tx, fake(node)) != arrival.version]
+    return [
+        node
+        for node, arrival in arrivals
+        if arrival
+        and (version(tx, fake(node)) != arrival.version or storage(fake(node)) in notes(tx).written_by_loops)
+    ]
 
 
 def _is_restored(tx: Tracer, owner: Variable) -> bool:

@@ -30,6 +30,15 @@ def is_differentiable(values: list[Any]) -> bool:
 def gradient_rows(tx: Tracer, region: Region, outputs: list[Node]) -> list[Row]:
     if variables.is_export(tx) or not is_differentiable(outputs):
         return [[] for _ in outputs]
+    _writes.note_backward(tx, region)
+    flow = Flow(tx, region.tracer)
+    return [list(flow.sources(node)) for node in outputs]
+
+
+def check_repeatable(tx: Tracer, region: Region, outputs: list[Node]) -> None:
+    """If any output of its branch or loop needs a gradient, the backward pass runs the region again."""
+    if variables.is_export(tx) or not is_differentiable(outputs):
+        return
     does = nodes.behaviour(tx, *region.nodes)
     if does.draws:
         decline(
@@ -47,9 +56,6 @@ def gradient_rows(tx: Tracer, region: Region, outputs: list[Node]) -> list[Row]:
                 "a data-dependent branch or loop needs a gradient, which this torch cannot take past "
                 f"{called}. Call it outside, or use the `_ex` form of a `torch.linalg` function."
             )
-    _writes.note_backward(tx, region)
-    flow = Flow(tx, region.tracer)
-    return [list(flow.sources(node)) for node in outputs]
 
 
 def identity_row(tx: Tracer, region: Region, output: Node, earlier: dict[int, int]) -> tuple[Row, bool]:

@@ -12,11 +12,12 @@ import torch
 from torch._dynamo import output_graph, side_effects
 from torch._dynamo import variables as kinds
 
-from dynamo_polyfills.hooks import calls, frames, guards, objects, tensors, variables
+from dynamo_polyfills.hooks import calls, frames, guards, objects, tensors, truths, variables
 from dynamo_polyfills.hooks.attributes import Wrapper, wrap
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 from dynamo_polyfills.patch import Undo
 
+from . import _floats
 from ._rewind import Snapshot
 
 
@@ -39,6 +40,8 @@ def changes(model: torch.nn.Module, snapshot: Snapshot) -> Iterator[Undo]:
 
     yield wrap(side_effects.SideEffects, "codegen_update_mutated", here(lambda *_: None))
     yield wrap(output_graph.OutputGraph, "compile_subgraph", here(functools.partial(_end, model, snapshot)))
+    yield truths.install()
+    yield _floats.hooks()
     yield calls.intercept(torch.compiler.is_dynamo_compiling, is_dynamo_compiling)
 
 

@@ -58,7 +58,7 @@ def _hooks() -> Iterator[Undo]:
     yield tensors.intercept_nodes(_layouts.follow)
     yield tensors.intercept_nodes(_tracking.check_use)
     yield tensors.intercept_nodes(_tracking.note_sources)
-    yield from _floats.hooks()
+    yield _floats.hooks()
     yield tensors.intercept_nodes(_writes.watch_data)
     yield cache_keys.vouch_for(_writes.copy_if)
     yield wrap(kinds.TensorVariable, "method___setitem__", _note_item_store)

@@ -106,6 +106,7 @@ def _hooks() -> Iterator[Undo]:
     yield wrap(kinds.TensorVariable, "call_method", _method)
     yield wrap(kinds.builder, "wrap_fx_proxy_cls", _operator)
     yield wrap(output_graph.OutputGraph, "compile_subgraph", _finish)
+    yield wrap(output_graph.OutputGraph, "remove_unused_graphargs", _drop_what_only_guards_read)
     yield wrap(kinds.ConstantVariable, "call_method", _template)
     for function in _CONVERSIONS:
         yield calls.intercept(function, _convert, lazy=True)
@@ -115,6 +116,16 @@ def _hooks() -> Iterator[Undo]:
 
 def _finish(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
     _knowledge.install_guard(output.root_tx)
+    return stock(*args, **kwargs)
+
+
+def _drop_what_only_guards_read(stock: Any, output: Any, args: Any, kwargs: Any) -> Any:
+    """A parameter that is left in the graph for nothing would have its hooks called with `None`."""
+    read = tracing.notes(output, Knowledge).nodes if output.graph.find_nodes(op="output") else ()
+    for node in reversed(output.graph.nodes):
+        is_idle = node in read and fakes(node) and not (node.users or node.meta.get("unbacked_bindings"))
+        if is_idle and node.op.startswith("call_") and nodes.behaviour(output, node) == nodes.Behaviour():
+            output.remove_node(node)
     return stock(*args, **kwargs)
 
 

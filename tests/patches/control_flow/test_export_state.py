@@ -16,7 +16,7 @@ from dynamo_polyfills.patches.control_flow._rewind import Snapshot
 from torch import nn
 
 from dynamo_polyfills.hooks import variables
-from dynamo_polyfills.probing import assert_same
+from dynamo_polyfills.probing import assert_exports, assert_same
 
 pytestmark = pytest.mark.torch("2.6-2.16")
 
@@ -286,3 +286,11 @@ def test_what_the_model_only_holds_is_not_rewound():
     model.jobs.pop()  # As a worker thread would.
     with snapshot.rewound():
         assert model.jobs == [1]
+
+
+@pytest.mark.torch("2.8-2.16")
+def test_a_bool_from_a_tensor_is_true_or_false():
+    def program(x):
+        return x * 2 if bool(x.sum() > 0) is False else x * 3
+
+    assert_exports(program, (torch.ones(2),), (-torch.ones(2),), strict=False)

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -387,6 +388,58 @@ def test_a_write_to_what_a_check_has_looked_at(name, agrees):
         return state + 1
 
     agrees(program, (UP.clone(),), (UP * float("nan"),))
+
+
+def test_a_raise_in_a_loop_keeps_the_writes_of_earlier_turns(agrees):
+    def program(state):
+        while state.sum() < 50:
+            if state.sum() > 10:
+                raise ValueError("too far")
+            state.add_(1)
+        return state + 1
+
+    agrees(program, (UP.clone(),), (UP * 100,))
+
+
+def test_written_inputs_that_come_to_share_memory():
+    def program(x, first, second):
+        if x.sum() < 0:
+            first.add_(1)
+        else:
+            second.add_(5)
+
+    compiled, shared = torch.compile(program, fullgraph=True, backend="aot_eager"), torch.zeros(2)
+    compiled(UP, torch.zeros(2), torch.zeros(2))
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="another view"):
+        compiled(DOWN, shared, shared[:])
+
+
+def test_inductor_with_eagers_numbers_draws_nothing_after_a_raise():
+    def scenario(wrap):
+        @wrap
+        def step(x):
+            noise = torch.rand(3)
+            if x.sum() < 0:
+                raise ValueError("negative")
+            return x * noise + torch.rand(3)
+
+        torch.manual_seed(0)
+        with contextlib.suppress(ValueError):
+            step(DOWN)
+        return step(UP)
+
+    with torch._inductor.config.patch(fallback_random=True):
+        like_eager(scenario, "inductor")
+
+
+def test_the_backward_pass_does_not_draw_again_for_an_arm_without_gradients():
+    def scenario(wrap):
+        weight = nn.Parameter(torch.ones(3))
+        torch.manual_seed(0)
+        wrap(lambda x: weight * 2 if x.sum() > 0 else torch.rand(3))(DOWN).mul(weight).sum().backward()
+        return torch.get_rng_state()
+
+    like_eager(scenario)
 
 
 def test_a_python_draw_after_a_raise(declines):

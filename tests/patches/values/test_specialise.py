@@ -236,3 +236,15 @@ def test_a_guard_does_not_run_a_custom_operator_in_an_arm():
 
     with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="may have side effects"):
         torch.compile(program, fullgraph=True, backend="eager")(X)
+
+
+def test_a_parameter_that_only_the_guard_reads_keeps_its_hooks_quiet():
+    gate, weight, calls = torch.nn.Parameter(torch.ones(1)), torch.nn.Parameter(torch.ones(1)), []
+    gate.register_hook(calls.append)
+
+    def program(x):
+        extra = None if gate[0] > 0 else x
+        return x * weight if extra is None else extra
+
+    torch.compile(program, fullgraph=True, backend="aot_eager")(X).sum().backward()
+    assert not calls and weight.grad is not None
