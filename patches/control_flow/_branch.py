@@ -141,6 +141,7 @@ class Join:
             store()
 
     def _cross(self, written: list[Any]) -> None:
+        ledger(self.tx).predicates.append(here(self.tx, self.test.tensor).node)
         crossed = cross(self.tx, self.test, self.arms, list(self.pairs.values()), written)
         self.results.update(zip(self.pairs, crossed.results, strict=True))
         for key in self.pairs:

@@ -100,9 +100,8 @@ def _plan_epilogue(tx: Tracer, results: list[Variable]) -> list[Variable]:
     _test_stored_halves(tx.output.root_tracer.graph)
     extras += [*ledger(tx).tokens, *_ordering.hold_back_writes(tx, written)]
     _ordering.hold_back_checked_values(tx, tx.output.root_tracer)
-    has_backward = any(_requires_grad(each) for each in (*results, *epilogue.written))
-    for node in ledger(tx).saved if written and has_backward else ():
-        node.target = kept_copy()
+    if written and any(_requires_grad(each) for each in (*results, *epilogue.written)):
+        _keep_for_backward(tx, written)
     if conditions:
         done: dict[Any, Variable] = {}
         flags = [flag(tx, condition, done) for condition in conditions]
@@ -110,6 +109,20 @@ def _plan_epilogue(tx: Tracer, results: list[Variable]) -> list[Variable]:
         extras.append(call(tx, torch.stack, [call(tx, "to", value, device) for value in flags]))
         epilogue.has_flags = True
     return extras
+
+
+def _keep_for_backward(tx: Tracer, written: list[Node]) -> None:
+    """AOTAutograd may compute an operand or a predicate again, from an input that has been overwritten."""
+    graph, exposed = tx.output.graph, set(written)
+    for node in graph.nodes:
+        exposed.update([node] if exposed.intersection(node.all_input_nodes) else [])
+    for node in exposed.intersection(ledger(tx).saved):
+        node.target = kept_copy()
+    for node in (node for node in dict.fromkeys(ledger(tx).predicates) if node in exposed):
+        with graph.inserting_after(node):
+            kept = graph.call_function(kept_copy(), (node,))
+        kept.meta["example_value"] = fake(node)
+        node.replace_all_uses_with(kept, lambda user, kept=kept: user is not kept)
 
 
 def _test_stored_halves(graph: torch.fx.Graph) -> None:

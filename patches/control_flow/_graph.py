@@ -36,6 +36,7 @@ class Ledger:
     """The nodes through which gradients return from a join's arms, each with the results of that join."""
     saved: list[Node] = dataclasses.field(default_factory=list)
     """The copies of operands that are kept for the backward pass."""
+    predicates: list[Node] = dataclasses.field(default_factory=list)
     guards: list[tuple[Variable, Variable]] = dataclasses.field(default_factory=list)
     """The token of each check that may raise, and its predicate."""
     origins: dict[int, Relation] = dataclasses.field(default_factory=dict)

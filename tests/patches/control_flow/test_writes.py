@@ -294,6 +294,22 @@ def test_a_write_through_data_between_a_branch_and_its_backward_pass(declines):
     declines(program, "through `.data`", UP.clone().requires_grad_())
 
 
+@BACKENDS
+def test_the_backward_pass_takes_the_same_arm_after_its_condition_was_overwritten(backend):
+    def scenario(wrap):
+        sign, weight = torch.ones(1), nn.Parameter(torch.ones(3))
+
+        @wrap
+        def step(x):
+            y = x + weight if sign[0] > 0 else x - weight * 3
+            sign.neg_()
+            return y
+
+        return [torch.autograd.grad(step(UP).sum(), weight) for _ in range(2)]
+
+    like_eager(scenario, backend)
+
+
 def steep(x):
     if x.sum() > 0:
         y, z = x.sqrt(), x * 2
