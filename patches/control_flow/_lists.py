@@ -25,10 +25,15 @@ def write_one_by_one(node: Node, operations: list[Operation]) -> None:
 
 def out_of_place(name: str, places: list[int], /, *args: Any, **kwargs: Any) -> Any:
     """`_foreach_add_(xs, 1)` as `for x, new in zip(xs, _foreach_add(xs, 1)): x.copy_(new)`."""
-    if name == "_foreach_zero":  # These two have no derivative out of place.
+    # Out of place, these two have no derivative, and the third has a wrong one.
+    if name == "_foreach_zero":
         return [target.zero_() for target in args[0]]
     if name == "_foreach_copy":
         return [target.copy_(source) for target, source in zip(*args[:2], strict=True)]
+    if name == "_foreach_addcdiv":
+        given = next(iter((*args[3:], *kwargs.values())), 1)
+        scales = given if isinstance(given, (list, tuple, torch.Tensor)) else [given] * len(args[0])
+        return [x.add_(scale * y / z) for x, y, z, scale in zip(*args[:3], scales, strict=True)]
     targets = pytree.tree_leaves(kwargs.pop("out", None) or [args[place] for place in places])
     if torch.is_grad_enabled():  # The backward pass may need the old values.
         args = pytree.tree_map(lambda arg: arg.clone() if any(arg is each for each in targets) else arg, args)
