@@ -67,6 +67,14 @@ def draws(operation: Operation) -> bool:
     return is_random and not operation.is_switched_off
 
 
+def only_counts(operation: Operation) -> bool:
+    """Whether it is a norm of order 0, whose result requires grad and yet passes no gradient on."""
+    is_norm = "norm" in operation.operator._opname or operation.operator._opname == "dist"
+    return is_norm and any(
+        type(order) in (int, float) and not order for order in map(operation.given.get, ("ord", "p"))
+    )
+
+
 def is_check(operator: Any) -> bool:
     """Whether it is run only so that it may raise."""
     return operator.namespace == "aten" and operator._opname.startswith(_CHECKS)

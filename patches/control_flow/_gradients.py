@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dynamo_polyfills.hooks import nodes
+from dynamo_polyfills.hooks import nodes, schemas
 from dynamo_polyfills.hooks.variables import Tracer, Variable
 
 from . import _gates
@@ -146,6 +146,15 @@ class Flow:
                 decline(
                     f"which results of {name} get a gradient depends on the path of a data-dependent branch "
                     "or loop. Compute them one by one, or inside the branch."
+                )
+            is_reached = any(reached[key] is not False for key in _keys(node))
+            if (
+                is_reached
+                and not is_opaque
+                and any(map(schemas.only_counts, nodes.operations(self.tx, node)))
+            ):
+                decline(
+                    "a norm of order 0 is differentiated beside a data-dependent branch or loop. Detach it."
                 )
             if is_opaque or not nodes.is_plain_call(node):  # It may have a backward pass of its own.
                 given = [tensor for arg in node.all_input_nodes for tensor in tensors(arg)]

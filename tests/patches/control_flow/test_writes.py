@@ -226,6 +226,7 @@ def checkpoints_two_results(x):
         (reverses_before, "custom backward pass"),
         (differentiates_inside, "cannot follow"),
         (checkpoints_two_results, "which results"),
+        (lambda x: x.norm(0) if x.sum() > 0 else x.sum(), "order 0"),
     ],
 )
 def test_gradients_that_no_gate_can_stop(program, reason, declines):
