@@ -19,7 +19,7 @@ from . import _aliases, _gates, _joined, _raising, _relations, _strides, _subgra
 from ._branch import branch
 from ._carries import Carries, Carry
 from ._gradients import Flow, tie
-from ._graph import call, decline, fake, is_tensor, ledger, notes, storage, to_tensor
+from ._graph import call, decline, fake, is_tensor, ledger, notes, storage, tensors, to_tensor
 from ._history import History, new_input
 from ._predicate import Predicate, flag
 from ._region import VALUE, Body, Region
@@ -150,10 +150,12 @@ class _Loop:
         tx, body, differentiable = self.tx, self.body, is_differentiable(lasts)
         if differentiable and releases.current() < (2, 9) and not variables.is_export(tx):
             decline("a data-dependent loop needs a gradient, which takes torch 2.9. Use `torch.no_grad()`.")
-        if not variables.is_export(tx) and is_differentiable(
-            [last for last in lasts if fake(last).is_complex()]
-        ):
-            decline("a data-dependent loop needs the gradient of a complex tensor. Carry its `view_as_real`.")
+        values = [*lasts, *body.captures]
+        is_complex = is_differentiable(
+            [each for each in values if any(t.is_complex() for t in tensors(each))]
+        )
+        if differentiable and is_complex and not variables.is_export(tx):
+            decline("a data-dependent loop needs the gradient of a complex tensor. Pass its `view_as_real`.")
         with body.entered():
             going, again = new_input(tx, (), torch.bool, CPU), to_tensor(tx, body.changes[VALUE], CPU)
         columns = [_Column(going, to_tensor(tx, variables.constant(True), CPU), again), *extras]

@@ -40,7 +40,7 @@ def _follow_up(failure: retry.Failure) -> retry.Fix | None:
         if isinstance(error, Replan):
             return error.fix
     if failure.mentions("BackendCompilerFailed") and (
-        failure.mentions("stride")
+        failure.mentions("stride", "storage_offset")
         or failure.calls_of("_bound_stride")
         or failure.calls_of("_check_alias_and_mutation")
     ):

@@ -233,6 +233,17 @@ def test_gradients_that_no_gate_can_stop(program, reason, declines):
     declines(program, reason, UP.clone().requires_grad_())
 
 
+@pytest.mark.torch("2.9-2.16")
+def test_a_loop_does_not_lose_the_gradient_of_a_complex_operand(declines):
+    def program(z, turns):
+        total = z.real.sum() * 0
+        while turns > 0:
+            total, turns = total + (z * 1j).real.sum(), turns - 1
+        return total
+
+    declines(program, "complex tensor", torch.tensor([1 + 2j], requires_grad=True), torch.tensor(2))
+
+
 def test_an_autograd_function_in_an_arm(agrees):
     agrees(lambda x: Reversed.apply(x * 2).exp() if x.sum() > 0 else x * 3, grad=True)
 
