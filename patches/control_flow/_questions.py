@@ -27,6 +27,7 @@ from . import _aliases, _layouts, _tracking
 from ._graph import call, decline, fake, is_tensor, notes, storage, to_number
 from ._logic import Condition
 from ._predicate import flag
+from ._structure import type_of
 
 _SAME_ATTRIBUTES = frozenset(
     """
@@ -133,7 +134,7 @@ def _key(stock: Any, _: Any, args: Any, kwargs: Any) -> None:
 def _in_instruction(stock: Callable[[], None], tx: Tracer, _: Any) -> None:
     """Where `_key` declines, some releases go on to compare values."""
     item, container = tx.stack[-2:]
-    if _may_be_another(tx, item) and not issubclass(_type(container), (list, tuple, torch.Tensor)):
+    if _may_be_another(tx, item) and not issubclass(type_of(container), (list, tuple, torch.Tensor)):
         _refuse(tx, item, "which key of a dict or set a tensor is")
     stock()
 
@@ -200,7 +201,7 @@ def _identity(tx: Tracer, first: Variable, second: Variable, *, negate: bool) ->
         if isinstance(when, bool):
             return variables.constant(when != negate)
         return to_number(tx, call(tx, torch.logical_not if negate else torch.clone, flag(tx, when, {})))
-    if _type(first) is _type(second):
+    if type_of(first) is type_of(second):
         _refuse(tx, first if _is_joined(tx, first) else second, "the answer of `is`")
     return variables.constant(negate)
 
@@ -209,13 +210,6 @@ def _is_joined(tx: Tracer, value: Variable) -> bool:
     is_number = value.is_realized() and isinstance(value.unwrap(), kinds.SymNodeVariable)
     is_chosen = is_number and value.as_proxy().node in notes(tx).backing
     return is_chosen or id(value.unwrap()) in notes(tx).frozen or _may_be_another(tx, value)
-
-
-def _type(value: Variable) -> Any:
-    try:
-        return value.python_type()
-    except NotImplementedError:
-        return type(value)
 
 
 def _when_identical(tx: Tracer, first: Variable, second: Variable) -> Condition:

@@ -57,11 +57,11 @@ def describe(value: Any) -> str:
         return f"a {fake(value).dtype} tensor of shape {list(fake(value).shape)} on {fake(value).device}"
     if number_type(value) or value.is_python_constant():
         shown = fake(value) if number_type(value) else value.as_python_constant()
-        return f"the {_type(value).__name__} {shown}" if number_type(value) else repr(shown)
+        return f"the {type_of(value).__name__} {shown}" if number_type(value) else repr(shown)
     if isinstance(value, kinds.DeletedVariable):
         return "undefined"
     size = f" of {len(value.items)} items" if isinstance(getattr(value, "items", None), (list, dict)) else ""
-    return f"a {_type(value).__name__}{size}"
+    return f"a {type_of(value).__name__}{size}"
 
 
 def mismatch(first: Any, second: Any) -> Unjoinable:
@@ -100,7 +100,9 @@ def differences(
         theirs = dict.fromkeys(mine, second)
     elif (mine is None and theirs is None) or isinstance(first, Nothing) or isinstance(second, Nothing):
         return {(): (first, second)}
-    elif mine is None or theirs is None or _type(first) is not _type(second) or list(mine) != list(theirs):
+    elif (
+        mine is None or theirs is None or type_of(first) is not type_of(second) or list(mine) != list(theirs)
+    ):
         raise mismatch(first, second)
     for container in old_lists:
         freeze(tx, container)
@@ -160,7 +162,7 @@ def freeze(tx: Tracer, container: Variable) -> None:
         notes(tx).frozen[id(container)] = (container, line(tx))
 
 
-def _type(value: Any) -> Any:
+def type_of(value: Any) -> Any:
     try:
         return type(value) if isinstance(value, (list, dict)) else value.python_type()
     except NotImplementedError:
@@ -192,15 +194,15 @@ def _items(record: Variable) -> dict[Any, Variable]:
 def _parts(tx: Tracer, value: Any, is_new: IsNew) -> dict[Any, Variable] | None:
     if isinstance(value, (list, dict)):
         return dict(enumerate(value) if isinstance(value, list) else value)
-    if type(value) is kinds.ConstDictVariable and _type(value) is dict:
+    if type(value) is kinds.ConstDictVariable and type_of(value) is dict:
         return dict(value.items)
     if type(value) in (kinds.ListVariable, kinds.TupleVariable, kinds.lists.SizeVariable):
         return dict(enumerate(value.items))
     if type(value) is kinds.ConstantVariable and type(value.value) is tuple:
         return dict(enumerate(map(variables.constant, value.value)))
-    if issubclass(_type(value), tuple) and hasattr(_type(value), "_fields"):
+    if issubclass(type_of(value), tuple) and hasattr(type_of(value), "_fields"):
         return {
-            index: variables.attribute(tx, value, name) for index, name in enumerate(_type(value)._fields)
+            index: variables.attribute(tx, value, name) for index, name in enumerate(type_of(value)._fields)
         }
     if _is_record(value) and is_new(value):
         attributes = tx.output.side_effects.store_attr_mutations.get(value, {})
@@ -224,9 +226,9 @@ def _build(tx: Tracer, like: Any, parts: dict[Any, Variable]) -> Any:
             like.init_args = []  # Dynamo would hand the arm's tensors to `__new__`, which ignores them.
         return like
     if is_mutable(like):
-        items = parts if _type(like) is dict else list(parts.values())
+        items = parts if type_of(like) is dict else list(parts.values())
         return type(like)(items, mutation_type=ValueMutationNew())
-    if _type(like) in (tuple, torch.Size):
-        return (kinds.TupleVariable if _type(like) is tuple else type(like))(list(parts.values()))
-    named = variables.build(tx, _type(like), variables.pin(tx, _type(like)))
+    if type_of(like) in (tuple, torch.Size):
+        return (kinds.TupleVariable if type_of(like) is tuple else type(like))(list(parts.values()))
+    named = variables.build(tx, type_of(like), variables.pin(tx, type_of(like)))
     return named.call_function(tx, list(parts.values()), {})
